@@ -1,0 +1,1 @@
+"""What gpufleet knows of vLLM."""

@@ -1,0 +1,1 @@
+"""Tells whether an engine really serves."""

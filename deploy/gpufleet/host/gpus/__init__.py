@@ -1,0 +1,1 @@
+"""Finds a host's GPUs."""

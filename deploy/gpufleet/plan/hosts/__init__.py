@@ -1,0 +1,1 @@
+"""Plans for SSH and local pools."""

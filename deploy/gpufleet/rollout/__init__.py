@@ -1,0 +1,1 @@
+"""Carries out plans. Nothing else orders steps."""

@@ -1,0 +1,1 @@
+"""Adapters for the places where replicas run."""
