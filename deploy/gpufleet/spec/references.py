@@ -1,0 +1,44 @@
+"""Checks what a schema cannot: names that point to other documents or to hardware."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from gpufleet.spec.located import Map
+from gpufleet.spec.problems import FieldPath, Problem, suggest
+
+# For each kind, the fields that name another document, and that document's kind.
+_REFERENCES = {
+    "ModelDeployment": {"profile": "ModelProfile", "pool": "Pool"},
+    "Pool": {"hostProfile": "HostProfile"},
+}
+
+
+def references_of(kind: str, document: Map) -> Iterator[tuple[str, str, str]]:
+    """Each field that names a document, with that document's kind and name."""
+    for field, target in _REFERENCES.get(kind, {}).items():
+        if isinstance(name := document.section("spec").get(field), str):
+            yield field, target, name
+
+
+def dangling_references(kind: str, document: Map, names: Mapping[str, Collection[str]]) -> Iterator[Problem]:
+    for field, target, name in references_of(kind, document):
+        if name not in names[target]:
+            hint = suggest(name, names[target]) or "; add its file to the command line"
+            yield document.problem(("spec", field), f'no {target} is named "{name}"{hint}')
+
+
+def unknown_hardware(document: Map, known: Collection[str]) -> Iterator[Problem]:
+    for path, name in _hardware_names(document.section("spec")):
+        if isinstance(name, str) and name.lower() not in known:
+            yield document.problem(("spec", *path), f"unknown hardware{suggest(name, known)}")
+
+
+def _hardware_names(spec: Map) -> Iterator[tuple[FieldPath, object]]:
+    yield ("hardware",), spec.get("hardware")
+    for name in spec.section("replicas"):
+        yield ("replicas", name), name
+    matches: list[tuple[FieldPath, Map]] = [(("requires",), spec.section("requires"))]
+    matches += [(("overrides", i, "when"), item.section("when")) for i, item in spec.sections("overrides")]
+    for path, match in matches:
+        names = match.get("gpu")
+        for name in names if isinstance(names, list) else [names]:
+            yield (*path, "gpu"), name
