@@ -46,6 +46,10 @@ class SecretRef(Value, frozen=True, kw_only=True):
     file: str | None = None
     kubernetes_secret: KubernetesSecret | None = None
 
+    @property
+    def remedy(self) -> str:
+        return f"set ${self.env}" if self.env else f"create {self.file}"
+
 
 class ContainerSettings(Value, frozen=True, kw_only=True):
     args: tuple[str, ...] = ()

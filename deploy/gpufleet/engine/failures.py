@@ -1,0 +1,28 @@
+"""Finds the cause of a failed start in vLLM's log."""
+
+import re
+from collections.abc import Sequence
+
+_TAIL = 12
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_CAUSE = re.compile(r"\b[\w.]*(?:Error|Exception): .*|\berror: .*|^gpufleet: .*")
+# The API server ends with one of these, long after a worker has printed what really went wrong.
+_ECHO = re.compile(r"See root cause above|initialization failed due to an exception|See stack trace")
+_NOT_FATAL = re.compile(r"\b(?:WARNING|INFO|DEBUG)\b")
+
+
+def root_cause(log: Sequence[str]) -> str | None:
+    for line in reversed(log):
+        found = _CAUSE.search(_COLOUR.sub("", line))
+        if found and not _ECHO.search(line) and not _NOT_FATAL.search(line[: found.start()]):
+            return found[0].removeprefix("gpufleet: ").strip()
+    return None
+
+
+def last_lines(log: Sequence[str]) -> tuple[str, ...]:
+    return tuple(_COLOUR.sub("", line) for line in log if line.strip())[-_TAIL:]
+
+
+def explain_exit(what_happened: str, log: Sequence[str]) -> str:
+    cause = root_cause(log)
+    return f"{what_happened}: {cause}" if cause else what_happened

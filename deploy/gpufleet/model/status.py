@@ -1,0 +1,45 @@
+"""What runs in a pool, and how to reach it."""
+
+from typing import Literal
+
+from gpufleet.model.base import Value
+
+State = Literal["starting", "ready", "hung", "failed", "down", "draining", "unknown"]
+
+
+class ReplicaStatus(Value, frozen=True, kw_only=True):
+    name: str
+    deployment: str
+    host: str | None
+    url: str | None
+    state: State
+    reason: str = ""
+    revision: str | None
+    hardware: str
+    gpus: int
+    routed: bool  # whether users' requests reach it
+
+
+class DeploymentStatus(Value, frozen=True, kw_only=True):
+    name: str
+    pool: str
+    revision: str | None  # the last good one
+    replicas: tuple[ReplicaStatus, ...] = ()
+
+
+class PoolStatus(Value, frozen=True, kw_only=True):
+    deployments: tuple[DeploymentStatus, ...]
+    unreachable: dict[str, str] = {}
+    drained: dict[str, str] = {}
+
+
+class Endpoint(Value, frozen=True, kw_only=True):
+    """A replica's API as this machine can reach it."""
+
+    url: str
+    model: str
+    api_key: str | None = None
+    via: Literal["direct", "ssh tunnel", "API server"] = "direct"
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.url}, {self.model}, {self.via})"  # without the key
