@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import secrets
 from types import SimpleNamespace
 
 import pytest
 
 from tests.lab.rig.cache import BOX_VARIABLE
+from tests.lab.rig.cluster import running_cluster
+from tests.lab.rig.guest import running_guest
 from tests.lab.rig.hosts import running_hosts
 from tests.lab.rig.images import standin_image
 from tests.lab.rig.registry import Registry
@@ -54,3 +57,29 @@ def registry(images):
         server.publish("standin:1", images.standin1)
         server.publish("standin:2", images.standin2)
         yield server
+
+
+@pytest.fixture(scope="session")
+def cluster(images):
+    with running_cluster([images.standin1, images.standin2]) as running:
+        yield running
+
+
+@pytest.fixture
+def namespace(cluster):
+    """A new namespace. After the test its pods are gone, and the nodes are as the cluster started."""
+    name = f"test-{secrets.token_hex(3)}"
+    cluster.create_namespace(name)
+    yield name
+    cluster.start_api_server()
+    # A namespace that is being deleted takes no new pods, so those that are forced out stay out.
+    cluster.kubectl("delete", "namespace", name, "--wait=false")
+    cluster.kubectl("delete", "pods", "--all", "--namespace", name, "--force", "--grace-period=0")
+    cluster.reset_nodes()
+
+
+@pytest.fixture
+def guests():
+    """A fleet of one qemu guest, for slow tests."""
+    with running_guest() as fleet:
+        yield fleet

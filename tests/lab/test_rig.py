@@ -1,10 +1,16 @@
 """The lab itself: it is sealed, its machines are real, and it leaves nothing behind."""
 
 import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
+from tests.lab.rig.cache import BOX_VARIABLE
+from tests.lab.rig.cgroups import Cgroup
 from tests.lab.rig.hosts import running_hosts
 from tests.lab.rig.seal import SCRATCH
 from tests.lab.rig.system import run, wait_for
@@ -41,6 +47,37 @@ def test_the_box_has_no_way_out():
 @pytest.mark.parametrize("path", ["/proc/sys/kernel", "/proc/sys/vm", "/sys/kernel", "/usr"])
 def test_the_box_cannot_change_the_machine(path):
     assert os.statvfs(path).f_flag & os.ST_RDONLY
+
+
+def start_inner_box(tmp_path, body):
+    test = tmp_path / "test_inner.py"
+    test.write_text(f"import os, pathlib, subprocess, time\ndef test_inner():\n    {body}\n")
+    return subprocess.Popen([sys.executable, "-m", "tests.lab", test], start_new_session=True)
+
+
+def test_a_failing_test_fails_the_run(tmp_path):
+    assert start_inner_box(tmp_path, "assert os.getppid() != 1").wait() == pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
+def test_an_interrupted_box_leaves_nothing_behind(tmp_path, send, number):
+    note = tmp_path / "scratch"
+    box = start_inner_box(
+        tmp_path,
+        "subprocess.Popen(['sleep', '987'], start_new_session=True); "
+        f"pathlib.Path('{note}').write_text(os.environ['{BOX_VARIABLE}']); time.sleep(600)",
+    )
+    scratch = Path(wait_for(lambda: note.exists() and note.read_text(), "the inner box"))
+    cgroup = Cgroup.below_own(f"gpufleet-lab-{scratch.name}")
+
+    def traces():
+        sleeper = any(each.info["cmdline"] == ["sleep", "987"] for each in psutil.process_iter(["cmdline"]))
+        return [sleeper, *(path.exists() for path in (scratch, *cgroup.folders))]
+
+    assert all(traces())
+    send(box.pid, number)
+    assert box.wait() == 128 + number
+    assert not any(traces())
 
 
 def test_hosts_are_separate_machines_and_leave_nothing_behind(tmp_path):
@@ -85,3 +122,67 @@ def test_a_pulled_container_is_back_after_a_reboot_and_a_power_cut(start_hosts, 
     assert host.boot_id() == ""
     host.power_on()
     wait_for(lambda: answers(host), "the container after a power cut")
+
+
+def engine_pod(name, image, gpus):
+    container = {
+        "name": "engine",
+        "image": image,
+        "args": ["some/model", "--host", "0.0.0.0", "--port", "8000"],
+        "readinessProbe": {"httpGet": {"path": "/health", "port": 8000}, "periodSeconds": 1},
+        "resources": {"limits": {"amd.com/gpu": gpus}},
+    }
+    metadata = {"name": name, "labels": {"app": name}}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}}
+
+
+def test_pods_get_gpus_and_serve_behind_a_service(cluster, namespace, registry, images):
+    cluster.set_node(labels={"amd.com/gpu.device-id": "74a1"}, gpus={"amd.com/gpu": 2})
+    digest = registry.publish("team/pulled:1", images.standin2)
+    pulled = engine_pod("pulled", f"{registry.address}/team/pulled@{digest}", 1)
+    cluster.apply(pulled, engine_pod("loaded", images.standin1.name, 1), namespace=namespace)
+    cluster.kubectl("wait", "-n", namespace, "--for=condition=Ready", "pods", "--all", "--timeout=120s")
+    cluster.kubectl("expose", "-n", namespace, "pod/pulled", "--port=8000")
+    address = cluster.get("-n", namespace, "service/pulled")["spec"]["clusterIP"]
+
+    def models():
+        return run("wget", "-qO-", "-t1", "-T2", f"http://{address}:8000/v1/models", check=False).stdout
+
+    assert "some/model" in wait_for(models, "the Service")
+    assert cluster.kubectl("logs", "-n", namespace, "loaded").stdout
+
+    cluster.apply(engine_pod("third", images.standin1.name, 1), namespace=namespace)
+    wait_for(
+        lambda: "Insufficient amd.com/gpu" in str(cluster.get("-n", namespace, "pod/third")), "a refusal"
+    )
+    cluster.add_fake_node("spare", gpus={"amd.com/gpu": 8})
+    assert (
+        wait_for(lambda: cluster.get("-n", namespace, "pod/third")["spec"].get("nodeName"), "a node")
+        == "spare"
+    )
+
+    cluster.reset_nodes()
+    (node,) = cluster.get("nodes")["items"]
+    assert "amd.com" not in str([node["metadata"]["labels"], node["status"]["allocatable"]])
+
+
+def test_a_service_account_has_only_its_roles_also_after_an_api_outage(cluster, namespace):
+    login = f"--kubeconfig={cluster.service_account_kubeconfig('reader', namespace)}"
+    cluster.kubectl("create", "-n", namespace, "role", "reader", "--verb=list", "--resource=pods")
+    binding = ("rolebinding", "reader", "--role=reader", f"--serviceaccount={namespace}:reader")
+    cluster.kubectl("create", "-n", namespace, *binding)
+    cluster.stop_api_server()
+    assert "refused" in cluster.kubectl("get", "pods", check=False).stderr
+    cluster.start_api_server()
+    assert cluster.get(login, "pods")["items"] == []
+    assert "Forbidden" in cluster.kubectl(login, "get", "secrets", check=False).stderr
+
+
+@pytest.mark.slow
+def test_the_guest_has_a_kernel_of_its_own(guests):
+    (guest,) = guests
+    assert guest.read("/sys/devices/system/node/online") == "0-1\n"
+    assert guest.read("/proc/sys/kernel/numa_balancing") == "1\n"
+    guest.put("/etc/sysctl.d/test.conf", "kernel.numa_balancing = 0\n")
+    guest.reboot()
+    assert guest.read("/proc/sys/kernel/numa_balancing") == "0\n"

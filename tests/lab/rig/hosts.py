@@ -140,8 +140,8 @@ class Host(Machine):
 def running_hosts(count, *, docker=False, read_only=(), read_write=(), prefix="n"):
     """Boot `count` hosts named n1, n2, ... and yield them as a `Fleet`.
 
-    `read_only` and `read_write` are bind mounts: paths, shown at the same place in the host, or a map from the
-    path here to the path there. `{name}` in a path stands for each host's name.
+    `read_only` and `read_write` are bind mounts: paths, shown at the same place in the host, or a map from
+    the path here to the path there. `{name}` in a path stands for each host's name.
     """
     rootfs = docker_rootfs() if docker else host_rootfs()
     with contextlib.ExitStack() as cleanup:
@@ -168,6 +168,6 @@ def _bind_flags(flag, paths, name):
 
 
 def venv_paths(venv):
-    """What must be bound in for a virtual environment to work: itself, and a base Python from outside /usr."""
+    """What to bind in for a virtual environment to work: itself, and a base Python that is not Debian's."""
     base = Path(venv, "bin/python").resolve().parents[1]
     return [Path(venv)] if base == Path("/usr") else [Path(venv), base]
