@@ -44,9 +44,9 @@ def resolve(profile: ModelProfile, hardware: Hardware, deployment: ModelDeployme
         env=profile.env,
         mounts=profile.mounts,
     )
-    return (
-        replace(launch, secrets=deployment.secrets, container=deployment.container) if deployment else launch
-    )
+    if deployment is None:
+        return launch
+    return replace(launch, secrets=deployment.secrets, container=deployment.container, pod=deployment.pod)
 
 
 def _overridden(profile: ModelProfile, hardware: Hardware) -> ModelProfile:

@@ -52,6 +52,10 @@ class Driver(Protocol):
 
 def open_driver(pool: Pool) -> Driver:
     # Imported here, because Ansible and the Kubernetes client each take long to load.
+    if pool.kubernetes:
+        from gpufleet.rollout.cluster.driver import ClusterDriver
+
+        return ClusterDriver(pool)
     from gpufleet.rollout.hosts.driver import HostsDriver
     from gpufleet.targets.hosts.ansible import AnsibleTransport
 

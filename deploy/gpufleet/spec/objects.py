@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from gpufleet.model.base import Value
 from gpufleet.model.launch import ContainerSettings, Install, Mount, SecretRef
+from gpufleet.spec.cluster import KubernetesCluster
 
 Runtime = Literal["podman", "docker", "process"]
 OneOrMore = str | tuple[str, ...] | None
@@ -79,6 +80,7 @@ class Mirrors(Value, frozen=True, kw_only=True):
 class Pool(Value, frozen=True, kw_only=True):
     name: str
     ssh: SshHosts | None = None
+    kubernetes: KubernetesCluster | None = None
     local: LocalHost | None = None
     hardware: str | None = None
     host_profile: str | None = None
@@ -113,4 +115,5 @@ class ModelDeployment(Value, frozen=True, kw_only=True):
     secrets: dict[str, SecretRef] = {}
     secret_files: dict[str, str] = {}  # the absolute path of each `file` reference; set by the loader
     container: ContainerSettings = ContainerSettings()
+    pod: dict[str, Any] = {}
     rollout: RolloutPolicy = RolloutPolicy()
