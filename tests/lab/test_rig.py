@@ -20,7 +20,8 @@ RUNTIMES = ["podman", pytest.param("docker", marks=pytest.mark.slow)]
 
 def serve_from_a_unit(host, runtime, image):
     """Enable a unit whose container serves its own /etc on port 8000."""
-    command = f"{runtime} run --rm --name web --network host --shm-size 64m --entrypoint python3 {image}"
+    flags = "--rm --name web --network host --shm-size 64m --init --ulimit memlock=-1"
+    command = f"{runtime} run {flags} --entrypoint python3 {image}"
     unit = f"""
         [Unit]
         After=docker.service

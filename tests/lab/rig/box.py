@@ -12,13 +12,13 @@ from pathlib import Path
 
 from tests.lab.rig.cache import BOX_VARIABLE, cache_root
 from tests.lab.rig.cgroups import Cgroup
+from tests.lab.rig.system import DIES_WITH_CALLER
 
 CHECKOUT = Path(__file__).resolve().parents[3]
 INTERRUPT_GRACE_S = 10
 
-# The box dies with its owner even when the owner is killed outright.
 _UNSHARE = (
-    *("setpriv", "--pdeathsig", "KILL"),
+    *DIES_WITH_CALLER,
     *("unshare", "--net", "--mount", "--pid", "--uts", "--ipc", "--cgroup"),
     *("--fork", "--kill-child", "--mount-proc"),
 )

@@ -35,9 +35,9 @@ def cached(name, recipe, build):
         marker.unlink(missing_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        print(f"lab: building {name}", file=sys.stderr)
+        sys.stderr.write(f"lab: building {name}\n")
         started = time.monotonic()
         build(folder)
         marker.touch()
-        print(f"lab: built {name} in {time.monotonic() - started:.0f} s", file=sys.stderr)
+        sys.stderr.write(f"lab: built {name} in {time.monotonic() - started:.0f} s\n")
     return folder

@@ -21,6 +21,7 @@ _numbers = itertools.count(1)
 # systemd-nspawn exits with 133 when the host asks to reboot.
 _UNTIL_POWER_OFF = 'while "$@"; status=$?; [ $status = 133 ]; do :; done; exit $status'
 
+_CLAMP_LIMITS = Path(__file__).with_name("clamp_limits.py").read_text()
 _DOCKER_SETTINGS = {
     "bridge": "none",
     "ip-forward": False,
@@ -35,11 +36,9 @@ _QUIRKS = {
 location = "{REGISTRY_ADDRESS}"
 insecure = true
 """,
-    # podman's own defaults would raise limits, which root in a container may not be allowed to do.
-    "etc/containers/containers.conf": """\
-[containers]
-default_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]
-""",
+    "etc/containers/containers.conf": '[engine.runtimes]\ncrun = ["/usr/local/bin/crun"]\n',
+    "usr/local/bin/crun": _CLAMP_LIMITS,
+    "usr/local/sbin/runc": _CLAMP_LIMITS,
     # A boot must not empty folders that were bound in below /tmp.
     "etc/tmpfiles.d/tmp.conf": "",
     # This unit runs early in each boot. It opens the host's cgroups to container engines, and puts a plain

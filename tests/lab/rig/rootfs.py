@@ -3,11 +3,12 @@
 import os
 
 from tests.lab.rig.cache import cached
-from tests.lab.rig.system import run, write
+from tests.lab.rig.system import DIES_WITH_CALLER, run, write
 from tests.lab.rig.tools import debian_tools
 
 SUITE = "bookworm"
 HOST_PACKAGES = (
+    "catatonit",
     "crun",
     "curl",
     "dbus",
@@ -40,7 +41,7 @@ mount -t proc -o ro proc "$1/proc"
 for file in /etc/hosts /etc/resolv.conf; do touch "$1$file"; mount --bind -o ro $file "$1$file"; done
 exec chroot "$1" env DEBIAN_FRONTEND=noninteractive PATH=/usr/sbin:/usr/bin TMPDIR=/tmp sh -ec "$2"
 """
-_OWN_NAMESPACES = ("unshare", "--mount", "--pid", "--fork", "--kill-child")
+_OWN_NAMESPACES = (*DIES_WITH_CALLER, "unshare", "--mount", "--pid", "--fork", "--kill-child")
 
 
 def host_rootfs():

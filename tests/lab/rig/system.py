@@ -5,6 +5,9 @@ import subprocess
 import time
 from pathlib import Path
 
+# A prefix for commands that must not outlive their caller, even one that is killed outright.
+DIES_WITH_CALLER = ("setpriv", "--pdeathsig", "KILL")
+
 
 class LabError(Exception):
     """The lab itself failed, as opposed to the product under test."""

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from tests.lab.rig.cache import cached
-from tests.lab.rig.system import LabError, run
+from tests.lab.rig.system import DIES_WITH_CALLER, LabError, run
 
 DEBIAN_PACKAGES = (
     "conntrack",
@@ -66,14 +66,5 @@ def _create_conda_prefix(folder):
             "install micromamba and run again."
         )
     folder.rmdir()  # micromamba refuses a folder that it did not make
-    run(
-        "micromamba",
-        "create",
-        "-qy",
-        "-p",
-        folder,
-        "--override-channels",
-        "-c",
-        "conda-forge",
-        *CONDA_PACKAGES,
-    )
+    channel = ("--override-channels", "--channel", "conda-forge")
+    run(*DIES_WITH_CALLER, "micromamba", "create", "-qy", "--prefix", folder, *channel, *CONDA_PACKAGES)
