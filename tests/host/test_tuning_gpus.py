@@ -63,6 +63,7 @@ def test_a_cap_that_is_accepted_but_does_not_hold_is_a_failure(tuned, preset, ig
     plan = host.plan(powerCapWatts=500)
     assert (plan.needs_apply, plan.last_good) == (True, None)
     assert "not applied" in plan.failure
+    assert host.boot_failure() is None  # replicas that run there can still restart
     host.apply()
     assert host.files() == []
 
@@ -129,7 +130,7 @@ def test_a_failed_reload_is_reported_and_the_next_apply_finishes_it(tuned):
     host = tuned(fake.mi300x(2, broken={"modprobe -r": "Module amdgpu is in use."}))
     with pytest.raises(HostError, match=r"Module amdgpu is in use.*stays queued"):
         host.apply(**SPLIT)
-    assert "stays queued" in host.boot_failure()
+    assert "stays queued" in host.plan(**SPLIT).failure
     host.fake.broken.clear()
     host.apply(**SPLIT)
     assert (device_count(host), host.boot_failure()) == (16, None)

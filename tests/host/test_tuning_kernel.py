@@ -108,6 +108,18 @@ def test_removing_one_setting_stays_pending_and_spares_the_hosts_own_arguments(t
 
 
 @families
+def test_an_argument_added_again_before_its_removal_took_effect_is_still_ours(tuned, family):
+    host = tuned(old_kernel(family=family))
+    host.apply(kernelArgs=["iommu=pt"])
+    host.reboot()
+    host.apply()
+    host.apply(kernelArgs=["iommu=pt"])
+    host.apply()
+    host.reboot()
+    assert host.fake.cmdline == BOOT_ARGS
+
+
+@families
 def test_a_new_value_for_an_argument_replaces_ours(tuned, family):
     host = tuned(old_kernel(family=family))
     for argument in ("iommu=pt", "iommu=off"):

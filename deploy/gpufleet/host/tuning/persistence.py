@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import machine
 from ..errors import HostError
@@ -63,7 +64,7 @@ def is_persisted(root: Path, state_dir: Path, state: Json) -> bool:
         not state["rebuilds"]
         and all(_holds(root / path, text) for path, text in files.items())
         and (root / UNIT_LINK).is_symlink() == (files[UNIT] is not None)
-        and _grubby_arguments(root, state) is None
+        and _grubby_edit(root, state) is None
     )
 
 
@@ -71,8 +72,10 @@ def persist(root: Path, state_dir: Path, state: Json) -> None:
     """Makes the files match `state`, and notes in it when the next boot will differ."""
     files = _files(root, state_dir, state)
     stale = {path: text for path, text in files.items() if not _holds(root / path, text)}
-    grubby = _grubby_arguments(root, state)
+    grubby = _grubby_edit(root, state)
     state["rebuilds"] = sorted({*state["rebuilds"], *(stale.keys() & REBUILDERS.keys())})
+    if grubby:
+        state["addedArgs"] = list(dict.fromkeys(state["addedArgs"] + grubby.missing))
     if state["rebuilds"] or grubby:
         state["stagedBootId"] = machine.boot_id(root)
         stored.save(state_dir, state)  # so that a rebuild that is cut short is repeated
@@ -88,8 +91,8 @@ def persist(root: Path, state_dir: Path, state: Json) -> None:
         _rebuild(root, source)
     state["rebuilds"] = []
     if grubby:
-        machine.run(root, "grubby", "--update-kernel=ALL", *grubby)
-        if _grubby_arguments(root, state):
+        machine.run(root, "grubby", "--update-kernel=ALL", *grubby.arguments())
+        if _grubby_edit(root, state):
             raise HostError("grubby reported success, but the default boot entry did not change")
 
 
@@ -138,8 +141,24 @@ def _rebuild(root: Path, source: str) -> None:
             return
 
 
-def _grubby_arguments(root: Path, state: Json) -> list[str] | None:
-    """What grubby must be told, or None when the boot entries are right or not grubby's."""
+class EntryEdit(NamedTuple):
+    """How grubby's default boot entry differs from what is wanted."""
+
+    current: list[str]
+    missing: list[str]
+    retired: list[str]
+
+    def arguments(self) -> list[str]:
+        # grubby edits by key, which would drop the host's own `pci=` along with ours: give those again.
+        keys = {key_of(argument) for argument in self.missing + self.retired}
+        touched = [argument for argument in self.current if key_of(argument) in keys]
+        kept = [argument for argument in touched if argument not in self.retired] + self.missing
+        options = {"--remove-args": touched, "--args": kept}
+        return [f"{option}={' '.join(words)}" for option, words in options.items() if words]
+
+
+def _grubby_edit(root: Path, state: Json) -> EntryEdit | None:
+    """None when the boot entry is right, or is not grubby's."""
     wanted = stored.wanted_in(state)["host"].get("kernelArgs", [])
     if not (wanted or state["addedArgs"]) or bootloader_tool(root) != "grubby":
         return None
@@ -147,11 +166,4 @@ def _grubby_arguments(root: Path, state: Json) -> list[str] | None:
     current = entry[1].split() if entry else []
     missing = [argument for argument in wanted if argument not in current]
     retired = [argument for argument in state["addedArgs"] if argument in current and argument not in wanted]
-    if not (missing or retired):
-        return None
-    # grubby edits by key, which would drop the host's own `pci=` along with ours: give those again.
-    keys = {key_of(argument) for argument in missing + retired}
-    touched = [argument for argument in current if key_of(argument) in keys]
-    kept = [argument for argument in touched if argument not in retired] + missing
-    removal = [f"--remove-args={' '.join(touched)}"] if touched else []
-    return removal + ([f"--args={' '.join(kept)}"] if kept else [])
+    return EntryEdit(current, missing, retired) if missing or retired else None

@@ -133,12 +133,12 @@ def _record(plan: Comparison, observed: Json) -> None:
     state, readings = observed["state"], flatten(observed["settings"])
     found = {key: readings.get(key, {}).get("value") for key in plan.wanted if key != KERNEL_ARGS}
     state["firstFound"] = nest({**found, **flatten(state["firstFound"])})
-    state["addedArgs"] += [
-        argument
-        for argument in plan.wanted.get(KERNEL_ARGS, [])
-        if argument not in state["addedArgs"]
-        and not cmdline.is_present(readings[KERNEL_ARGS]["value"], argument)
-    ]
+    if observed["bootloaderTool"] != "grubby":  # which can tell better, from the boot entry
+        known = readings[KERNEL_ARGS]["value"] + state["addedArgs"]
+        arguments = plan.wanted.get(KERNEL_ARGS, [])
+        state["addedArgs"] += [one for one in arguments if not cmdline.is_present(known, one)]
+    if not stored.wanted_in(state)["gpus"]:
+        state["settledBootId"] = observed["bootId"]  # this boot had nothing to bring back
     if plan.costing("reboot"):
         state["stagedBootId"] = observed["bootId"]
     if plan.wanted != flatten(stored.wanted_in(state)):
