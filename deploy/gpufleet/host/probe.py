@@ -40,6 +40,15 @@ def probe(url: str, model: str, api_key: str | None, timeout: float) -> Health:
         return Health("down", f"the connection failed: {error}")
 
 
+def is_idle(url: str) -> bool:
+    """Whether the engine has no request to finish. One that does not answer has none."""
+    try:
+        gauges = _Engine(url, None, time.monotonic() + 5).gauges()
+    except (_Silent, OSError, http.client.HTTPException):
+        return True
+    return not any(gauges.get(name) for name in _WORK)
+
+
 class _Silent(Exception):  # noqa: N818 (not an error of ours)
     """The deadline passed."""
 
@@ -106,7 +115,10 @@ def _judge_progress(engine: _Engine, model: str) -> Health:
         request.start()
     while True:
         pause = min(_POLL_SECONDS, engine.time_left())
-        request.join(pause) if request.ident and not answers else time.sleep(pause)
+        if request.is_alive():
+            request.join(pause)
+        elif not answers:
+            time.sleep(pause)
         if answers:
             return answers[0]
         after = engine.gauges()

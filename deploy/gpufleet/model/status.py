@@ -1,8 +1,9 @@
 """What runs in a pool, and how to reach it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from gpufleet.model.base import Value
+from gpufleet.model.facts import Facts
 
 State = Literal["starting", "ready", "hung", "failed", "down", "draining", "unknown"]
 
@@ -31,6 +32,15 @@ class PoolStatus(Value, frozen=True, kw_only=True):
     deployments: tuple[DeploymentStatus, ...]
     unreachable: dict[str, str] = {}
     drained: dict[str, str] = {}
+
+
+class HostReport(Value, frozen=True, kw_only=True):
+    """A host's GPUs and settings, or why they are not known."""
+
+    host: str
+    facts: Facts = Facts()
+    tuning: dict[str, Any] | None = None  # as host.tuning.observe gives it
+    error: str | None = None
 
 
 class Endpoint(Value, frozen=True, kw_only=True):

@@ -1,6 +1,6 @@
 """What one run wants of one pool."""
 
-from gpufleet.engine.resolve import resolve
+from gpufleet.engine.resolve import resolve, why_not
 from gpufleet.hardware.table import Hardware
 from gpufleet.model.base import Value
 from gpufleet.model.launch import Launch
@@ -12,13 +12,17 @@ from gpufleet.spec.objects import ModelDeployment, ModelProfile, Pool
 class Wanted(Value, frozen=True, kw_only=True):
     deployment: ModelDeployment
     profile: ModelProfile
+    replay: dict[str, Launch] = {}  # by hardware: recorded launches to use in place of the profile's
 
     @property
     def name(self) -> str:
         return self.deployment.name
 
     def launch_on(self, hardware: Hardware) -> Launch:
-        return resolve(self.profile, hardware, self.deployment)
+        return self.replay.get(hardware.name) or resolve(self.profile, hardware, self.deployment)
+
+    def why_not_on(self, hardware: Hardware) -> str | None:
+        return None if hardware.name in self.replay else why_not(self.profile, hardware)
 
 
 class Goal(Value, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from typing import Protocol
 
 from gpufleet.model.plan import Outcome, Plan
-from gpufleet.model.status import Endpoint, PoolStatus, ReplicaStatus
+from gpufleet.model.status import Endpoint, HostReport, PoolStatus, ReplicaStatus
 from gpufleet.plan.goal import Goal
 from gpufleet.spec.objects import ModelDeployment, Pool
 
@@ -45,6 +45,9 @@ class Driver(Protocol):
         self, replica: ReplicaStatus, deployment: ModelDeployment
     ) -> AbstractContextManager[Endpoint]:
         """A way to a replica that `status` gave, through a tunnel where one is needed."""
+
+    def facts(self) -> list[HostReport]:
+        """The GPUs and settings of each host."""
 
     def power(self, replicas: Sequence[ReplicaStatus], seconds: float) -> float | None:
         """The mean draw in watts of the replicas' GPUs over the next seconds, if every GPU tells."""

@@ -32,7 +32,7 @@ _LOCAL_PATHS: dict[str, list[tuple[str, ...]]] = {
 
 @dataclass(frozen=True)
 class Fleet:
-    """Every usable document, by name. One that is only a base for others is not among them."""
+    """Every usable document, by name. A base that is incomplete by itself is not among them."""
 
     profiles: dict[str, ModelProfile]
     host_profiles: dict[str, HostProfile]
@@ -40,6 +40,10 @@ class Fleet:
     deployments: dict[str, ModelDeployment]
     load_tests: dict[str, LoadTest]
     sources: ByKind
+    extended: Collection[tuple[str, str | None]]  # the kind and name of each base
+
+    def is_base(self, document: Document) -> bool:
+        return (type(document).__name__, document.name) in self.extended
 
     def problem(self, document: Document, path: FieldPath, message: str) -> Problem:
         return self.sources[type(document).__name__][document.name].problem(("spec", *path), message)
@@ -78,6 +82,7 @@ def load_fleet(paths: Sequence[str], hardware: Collection[str], problems: list[P
         deployments=_build(ModelDeployment, usable),
         load_tests=_build(LoadTest, usable),
         sources=merged,
+        extended=extended,
     )
 
 

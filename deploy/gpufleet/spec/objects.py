@@ -62,7 +62,7 @@ class SshHosts(Value, frozen=True, kw_only=True):
     inventory: str
     group: str = "all"
     config: str | None = None
-    become: bool | None = None
+    become: bool = True
     runtime: Runtime | None = None
 
 

@@ -40,5 +40,4 @@ def _hardware_names(spec: Map) -> Iterator[tuple[FieldPath, object]]:
     matches += [(("overrides", i, "when"), item.section("when")) for i, item in spec.sections("overrides")]
     for path, match in matches:
         names = match.get("gpu")
-        for name in names if isinstance(names, list) else [names]:
-            yield (*path, "gpu"), name
+        yield from (((*path, "gpu"), each) for each in (names if isinstance(names, list) else [names]))

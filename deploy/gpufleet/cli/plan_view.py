@@ -1,0 +1,77 @@
+"""Prints plans and their outcomes."""
+
+import itertools
+from collections import Counter
+
+from rich.console import Console
+from rich.text import Text
+
+from gpufleet.cli.console import err, error, notice
+from gpufleet.model.plan import Action, Change, Outcome, Plan, Step
+
+_MARKS: dict[Action, tuple[str, str]] = {
+    "create": ("+", "green"),
+    "update": ("~", "yellow"),
+    "restart": ("~", "yellow"),
+    "tune": ("~", "magenta"),
+    "remove": ("-", "red"),
+    "wait": (".", "dim"),
+    "record": ("=", "dim"),
+}
+
+
+def print_plan(plan: Plan, console: Console) -> None:
+    console.print(Text(f"pool {plan.pool}", "bold"))
+    # Replicas that change alike share one diff.
+    for (_, changes), steps in itertools.groupby(
+        plan.steps, key=lambda step: (step.deployment, step.changes)
+    ):
+        for step in steps:
+            console.print(_headline(step))
+        for change in changes:
+            console.print(Text("      ") + _difference(change))
+    if not plan.steps:
+        console.print("  no changes" if not plan.blockers else "  cannot be planned")
+    elif len(plan.steps) > 1:
+        counts = Counter(step.action for step in plan.steps)
+        console.print("  " + ", ".join(f"{count} to {action}" for action, count in counts.items()))
+    for warning in plan.warnings:
+        notice("warning", warning, "yellow", console)
+    for decision in plan.decisions:
+        notice("pending", decision, "yellow", console)
+    print_unreachable(plan.unreachable)
+    for blocker in plan.blockers:
+        error(blocker)
+
+
+def print_unreachable(hosts: dict[str, str]) -> None:
+    for host, reason in hosts.items():
+        error(f"{host} is unreachable, and its replicas are left as they are: {reason}")
+
+
+def print_outcome(outcome: Outcome) -> None:
+    for failure in outcome.failures:
+        error(f"{failure.subject}: {failure.message}")
+        for line in failure.log:
+            err.print(Text(f"  | {line}", "dim"))
+
+
+def _headline(step: Step) -> Text:
+    mark, style = _MARKS[step.action]
+    where = f" on {step.host}" if step.host else ""
+    return Text.assemble(
+        (f"  {mark} {step.action:<7} ", style),
+        f"{step.subject}{where}",
+        f": {step.detail}" * bool(step.detail),
+    )
+
+
+def _difference(change: Change) -> Text:
+    before, after = (value and value.replace("\n", "\\n") for value in (change.before, change.after))
+    if before is None and after is None:
+        return Text(change.field)
+    if before is None:
+        return Text(f"+ {change.field}: {after}", "green")
+    if after is None:
+        return Text(f"- {change.field}: {before}", "red")
+    return Text.assemble(f"~ {change.field}: ", (before, "red"), " -> ", (after, "green"))

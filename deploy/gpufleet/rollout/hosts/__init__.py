@@ -1,0 +1,1 @@
+"""Carries out plans on SSH and local pools."""
