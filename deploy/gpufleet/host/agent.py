@@ -19,6 +19,7 @@ from .replicas.observe import await_replicas, observe_replicas
 from .replicas.ports import listening_ports
 from .replicas.supervisors import supervisor_of
 from .site import Site, remove_if_empty
+from .tuning.playbook import tune_from_playbook
 
 PROTOCOL_VERSION = 1
 
@@ -193,6 +194,8 @@ UNGUARDED: dict[str, Operation] = {
     "wait": _wait,
     "logs": _logs,
     "power": _power,
+    # A user's own playbook has no pool lock to show.
+    "tuneFromPlaybook": lambda call, operation: tune_from_playbook(call.site, operation, call.archive),
     "lock": _lock,
     "unlock": _unlock,
 }

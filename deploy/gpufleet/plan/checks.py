@@ -40,12 +40,9 @@ def _deployment_problems(fleet: Fleet, deployment: ModelDeployment, pool: Pool) 
             yield fleet.problem(deployment, ("replicas", hardware.name), message)
         elif reason := why_not(profile, hardware):
             yield fleet.problem(deployment, ("profile",), reason)
-        elif (hosts := pool.ssh or pool.local) and hosts.runtime in ("podman", "docker"):
-            if not resolve(profile, hardware).image:
-                message = (
-                    f"{profile.name} has no engine.image, which {hosts.runtime} in pool {pool.name} needs"
-                )
-                yield fleet.problem(deployment, ("profile",), message)
+        elif runtime in ("podman", "docker") and not resolve(profile, hardware).image:
+            message = f"{profile.name} has no engine.image, which {runtime} in pool {pool.name} needs"
+            yield fleet.problem(deployment, ("profile",), message)
     if pool.hardware == "cpu":
         if deployment.replicas == "fill":
             yield fleet.problem(deployment, ("replicas",), f"fill counts GPUs, and pool {pool.name} has none")
