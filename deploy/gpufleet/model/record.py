@@ -64,6 +64,7 @@ class Record(Value, frozen=True, kw_only=True):
     number: int = 0  # rises with each write; among copies, the highest wins
     deployments: dict[str, DeploymentRecord] = {}
     drained: dict[str, str] = {}  # each host that is out of service, and why
+    tuned: tuple[str, ...] = ()  # on Kubernetes: the nodes that may hold settings to give back
 
 
 def parse_record(stored: dict[str, Any], where: str) -> Record:

@@ -5,6 +5,13 @@ from typing import Any
 from gpufleet.model.base import Value
 
 
+class NodePods(Value, frozen=True, kw_only=True):
+    image: str = "busybox:1.36"
+    namespace: str | None = None
+    root: str | None = None
+    plugin_timeout: str = "5m"
+
+
 class KubernetesCluster(Value, frozen=True, kw_only=True):
     kubeconfig: str | None = None
     context: str | None = None
@@ -13,6 +20,8 @@ class KubernetesCluster(Value, frozen=True, kw_only=True):
     gpu_resource: str | None = None
     weight_cache_claim: str | None = None
     nodes_on_demand: bool = False
+    eviction_timeout: str = "30m"
+    node_pods: NodePods | None = None
 
 
 class PodSettings(Value, frozen=True, kw_only=True):
