@@ -2,9 +2,10 @@
 
 from rich.console import Console
 
-from gpufleet.cli.facts_view import facts_view
+from gpufleet.cli.facts_view import facts_view, report_as_json
 from gpufleet.host import tuning
 from gpufleet.model.facts import Facts, Gpu
+from gpufleet.model.status import HostReport
 from tests import fake_amdgpu as fake
 from tests.fake_amdgpu.tuned import TunedHost
 
@@ -36,3 +37,23 @@ def test_what_is_unknown_is_never_shown_as_zero():
         "problem: no KFD",
     ]
     assert printed("n1", Facts()) == ["n1 no GPUs"]
+
+
+def test_json_has_the_promised_keys_with_null_for_the_unknown(tmp_path, monkeypatch):
+    host = TunedHost(fake.v340(), tmp_path, monkeypatch)
+    observed = {"settings": tuning.observe(host.root, host.state)["settings"]}
+    report = report_as_json(HostReport(host="n1", facts=host.facts(), tuning=observed))
+    gpu = report["gpus"][0]
+    assert (report["host"], report["settings"]["host"]["resetMethod"], report["tunedBy"]) == (
+        "n1",
+        "auto",
+        [],
+    )
+    assert [gpu[key] for key in ("pci", "arch", "numaNode", "computePartition")] == [
+        "0000:05:00.0",
+        "gfx900",
+        0,
+        None,
+    ]
+    assert gpu["devices"][0]["vramBytes"] == gpu["vramBytes"]
+    assert report_as_json(HostReport(host="n2", error="timed out"))["error"] == "timed out"

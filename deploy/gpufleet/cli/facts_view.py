@@ -1,23 +1,44 @@
-"""One host's facts and settings, as tables for a terminal."""
+"""One host's facts and settings, as tables for a terminal or as JSON."""
 
 from collections.abc import Callable, Iterable
 
+import msgspec
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from gpufleet.cli.console import out
 from gpufleet.hardware.table import identify
 from gpufleet.host.files import Json
-from gpufleet.host.tuning.settings import KERNEL_ARGS, flatten, satisfies, show
-from gpufleet.host.tuning.state import wanted_in
+from gpufleet.host.tuning.settings import KERNEL_ARGS, Values, flatten, nest, satisfies, show
+from gpufleet.host.tuning.state import blank, wanted_in
 from gpufleet.model.facts import Facts, Gpu
+from gpufleet.model.status import HostReport
 
 UNKNOWN = "?"
 GIB = 2**30
 
 
+def report_as_json(report: HostReport) -> Json:
+    observed = report.tuning or {}
+    state = observed.get("state") or blank()
+    return {
+        "host": report.host,
+        "error": report.error,
+        **msgspec.to_builtins(report.facts),
+        "settings": nest(_current(observed)),
+        "tunedBy": state["pools"],
+        "tuningFailure": state["failure"],
+    }
+
+
+def print_host(report: HostReport) -> None:
+    out.print(facts_view(report.host, report.facts, report.tuning), soft_wrap=False)
+    out.print()
+
+
 def facts_view(host: str, facts: Facts, observed: Json | None = None) -> RenderableType:
-    """`observed` is the host's answer to `tuning.observe`."""
+    """`observed` is the host's answer to `tuning.observe`, or only its `settings`."""
     parts: list[RenderableType] = [Text.assemble((host, "bold"), "  ", _summary(facts))]
     if facts.gpus:
         parts.append(_gpu_table(facts.gpus))
@@ -88,9 +109,12 @@ def _holders(facts: Facts) -> list[str]:
     return [f"{process} holds {', '.join(addresses)}" for process, addresses in held.items()]
 
 
+def _current(observed: Json) -> Values:
+    return {key: reading["value"] for key, reading in flatten(observed.get("settings")).items()}
+
+
 def _settings(observed: Json) -> list[Text]:
-    state = observed["state"]
-    current = {key: reading["value"] for key, reading in flatten(observed["settings"]).items()}
+    state, current = observed.get("state") or blank(), _current(observed)
     listed = [key for key in current if key.gpu is None and key != KERNEL_ARGS]
     lines = (
         [Text(", ".join(f"{key.name} {show(key.name, current[key])}" for key in listed))] if listed else []
