@@ -93,5 +93,5 @@ def _of_pod(workload: Workload) -> Mistakes:
         yield (
             ("pod", *(("patch", "spec") if is_patched else ()), "terminationGracePeriodSeconds"),
             f"would kill open requests: it must be more than {needed} ({UNROUTE_SECONDS} s to unroute "
-            f"and {workload.drain_seconds} s to drain); raise it, leave it out, or lower rollout.drainTimeout",
+            f"and {workload.drain_seconds} s to drain); raise it or lower rollout.drainTimeout",
         )

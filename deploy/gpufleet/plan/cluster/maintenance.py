@@ -92,17 +92,7 @@ def plan_maintenance(goal: Goal, snapshot: Snapshot) -> Maintenance:
         result.steps.append(Step(action="record", subject=name, detail=detail))
     for name, node in sorted(known.items()):
         plan = NodePlan(node)
-        if name in result.drained:
-            _keep_drained(result, plan, goal, snapshot)
-        else:
-            if name in snapshot.reports:
-                _tune(result, plan, goal, snapshot)
-            # A node that a crashed run left cordoned returns only once its settings have been read.
-            is_vouched_for = name not in result.unreachable and (
-                name in snapshot.reports or name not in record.tuned
-            )
-            if is_vouched_for:
-                _bring_back(result, plan, pool, is_asked=name == goal.undrain)
+        (_keep_drained if name in result.drained else _keep_in_service)(result, plan, goal, snapshot)
         if plan.tuning or not plan.is_live:
             result.nodes.append(plan)
     if result.tuned - result.released != set(record.tuned) and not result.steps:
@@ -152,13 +142,18 @@ def _keep_drained(result: Maintenance, plan: NodePlan, goal: Goal, snapshot: Sna
     result.steps += _evictions(plan)
 
 
-def _bring_back(result: Maintenance, plan: NodePlan, pool: str, is_asked: bool) -> None:
-    """This also ends the work of a run that was cut short."""
-    ours = nodes.is_cordoned_by(pool, plan.node)
+def _keep_in_service(result: Maintenance, plan: NodePlan, goal: Goal, snapshot: Snapshot) -> None:
+    is_read = plan.name in snapshot.reports
+    if is_read:
+        _tune(result, plan, goal, snapshot)
+    # A node that a crashed run left cordoned returns too, but only once its settings have been read.
+    if plan.name in result.unreachable or (plan.name in snapshot.record.tuned and not is_read):
+        return
+    ours = nodes.is_cordoned_by(goal.pool.name, plan.node)
     plan.uncordons = ours or (plan.cordons and not nodes.is_cordoned(plan.node))
     if ours:
         result.steps.append(Step(action="update", subject=f"Node/{plan.name}", detail="uncordon"))
-    elif nodes.is_cordoned(plan.node) and (is_asked or plan.cordons):
+    elif nodes.is_cordoned(plan.node) and (plan.name == goal.undrain or plan.cordons):
         result.warnings.append(f"{plan.name} stays cordoned, because someone else cordoned it")
 
 

@@ -14,6 +14,7 @@ from kubernetes.client import Configuration
 from kubernetes.config import incluster_config, kube_config
 
 from gpufleet.model.errors import FleetError, InputError
+from gpufleet.plan.cluster.names import dig
 from gpufleet.spec.cluster import KubernetesCluster
 from gpufleet.spec.problems import suggest
 
@@ -60,8 +61,10 @@ def _from_kubeconfig(paths: str, cluster: KubernetesCluster) -> Login:
             raise InputError(f"{paths} {what}{suggest(name, known)}")
         loader = kube_config.KubeConfigLoader(merged, active_context=name, config_base_path=None)
         context = loader.current_context["context"]
-        users = (each["user"] for each in merged["users"].value if each["name"] == context.get("user"))
-        plugin = (next(users, None) or {}).get("exec", {}).get("command")
+        users = (
+            each.value.get("user") for each in merged["users"].value if each["name"] == context.get("user")
+        )
+        plugin = dig(next(users, None), "exec", "command")
         source = f"context {name}" + (f" and its credential plugin {plugin}" if plugin else "")
         return Login(_load(loader, source), cluster.namespace or context.get("namespace", "default"), source)
     except yaml.YAMLError:

@@ -9,7 +9,7 @@ import socket
 import socketserver
 import ssl
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -19,7 +19,7 @@ from kubernetes.stream.ws_client import websocket_proxycare
 from gpufleet.model.errors import FleetError, TransientError
 from gpufleet.targets.cluster.client import CONNECT_SECONDS, READ_SECONDS, Call, Client
 
-_DATA, _ERROR = 0, 1  # the first byte of each message
+_DATA, _ERROR = 0, 1  # channels
 _CHUNK_BYTES = 2**15
 
 
@@ -61,8 +61,13 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 def _open(client: Client, pod: str, port: int) -> Any:
-    configuration, call = client.login.configuration, Call("get", "Pod", pod, "portforward")
-    url = client.url(call, {"ports": port}).replace("http", "ws", 1)
+    return open_websocket(client, Call("get", "Pod", pod, "portforward"), {"ports": port})
+
+
+def open_websocket(client: Client, call: Call, query: Mapping[str, Any]) -> Any:
+    """To a pod's subresource. The first byte of each message names its channel."""
+    configuration = client.login.configuration
+    url = client.url(call, query).replace("http", "ws", 1)
     tls = {
         "cert_reqs": ssl.CERT_REQUIRED if configuration.verify_ssl else ssl.CERT_NONE,
         "ca_certs": configuration.ssl_ca_cert,
@@ -85,7 +90,7 @@ def _open(client: Client, pod: str, port: int) -> Any:
         body = error.resp_body or b""
         raise client.failure(call, error.status_code or HTTPStatus.BAD_GATEWAY, body) from error
     except (OSError, websocket.WebSocketException) as error:
-        raise TransientError(f"Pod/{pod}: the API server forwards no port: {error}") from error
+        raise TransientError(f"Pod/{call.name}: {call.subresource} failed: {error}") from error
     remote.settimeout(READ_SECONDS)
     return remote
 
