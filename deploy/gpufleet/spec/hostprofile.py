@@ -43,5 +43,5 @@ class HostOverride(HostSettings, frozen=True, kw_only=True):
 
 class HostProfile(HostSettings, frozen=True, kw_only=True):
     name: str
-    reboot: Literal["never", "ifNeeded"] = "never"
+    reboot: Literal["never", "ifNeeded"] | None = "never"
     overrides: tuple[HostOverride, ...] = ()
