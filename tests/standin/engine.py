@@ -212,7 +212,7 @@ class Engine:
 
     def metrics(self, _):
         lines = []
-        for name in (*GAUGES, *COUNTERS, *(name for name in SPECULATIVE if name in self.counts)):
+        for name in (*GAUGES, *COUNTERS, *SPECULATIVE * (self.settings["tokens_per_event"] > 1)):
             kind = "gauge" if name in GAUGES else "counter"
             reason = 'finished_reason="length",' * (name == "request_success_total")
             labels = f'engine="0",{reason}model_name={json.dumps(self.names[0])}'

@@ -3,12 +3,14 @@
 import argparse
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from gpufleet.cli import bench_flags, common
 from gpufleet.cli.console import notice
 from gpufleet.load.runner import Subject
 from gpufleet.load.server import Server
+from gpufleet.load.team import worker_sources
 from gpufleet.model.errors import FleetError, InputError
 from gpufleet.model.status import ReplicaStatus
 from gpufleet.rollout.driver import Driver, open_driver
@@ -29,9 +31,13 @@ def chosen_test(fleet: Fleet, flags: argparse.Namespace) -> LoadTest | None:
 @contextlib.contextmanager
 def connect(fleet: Fleet, flags: argparse.Namespace) -> Iterator[tuple[LoadTest, Subject, dict[str, str]]]:
     deployment, test = _chosen_deployment(fleet, flags), chosen_test(fleet, flags)
-    driver = open_driver(fleet.pools[deployment.pool])
+    pool = fleet.pools[deployment.pool]
+    if flags.job and not pool.kubernetes:
+        raise InputError(f"--job needs a Kubernetes pool, and {pool.name} is not one")
+    driver = open_driver(pool)
     replicas = _serving(driver, deployment)
     test = test or LoadTest(name="default", input_len=64, output_len=32, concurrency=4 * len(replicas))
+    test = bench_flags.apply_to(test, flags)
     gpus = sum(replica.gpus for replica in replicas)
     with contextlib.ExitStack() as stack:
         servers = [
@@ -39,12 +45,21 @@ def connect(fleet: Fleet, flags: argparse.Namespace) -> Iterator[tuple[LoadTest,
             for replica in replicas
         ]
         power = partial(driver.power, replicas) if gpus else None
+        subject = Subject(servers=servers, gpus=gpus or None, power=power)
         labels = {"deployment": deployment.name, "pool": deployment.pool, "load_test": test.name}
-        yield (
-            bench_flags.apply_to(test, flags),
-            Subject(servers=servers, gpus=gpus or None, power=power),
-            labels,
-        )
+        yield test, _from_a_job(subject, driver, replicas) if flags.job else subject, labels
+
+
+def _from_a_job(subject: Subject, driver: Driver, replicas: list[ReplicaStatus]) -> Subject:
+    # Imported here, because the Kubernetes client takes long to load.
+    from gpufleet.rollout.cluster.driver import ClusterDriver
+    from gpufleet.targets.cluster.load_job import job_workers
+
+    assert isinstance(driver, ClusterDriver)
+    pairs = zip(subject.servers, replicas, strict=True)
+    servers = [replace(server, worker_url=replica.url) for server, replica in pairs]
+    workers = partial(job_workers, driver.client, replicas[0].name, worker_sources())
+    return replace(subject, servers=servers, workers=workers)
 
 
 def _chosen_deployment(fleet: Fleet, flags: argparse.Namespace) -> ModelDeployment:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 
+import msgspec
+
 from gpufleet.load import counters, prompts
 from gpufleet.load.power import PowerMeter, PowerSampler
 from gpufleet.load.result import Result
@@ -57,6 +59,10 @@ def run_load_test(
     seed = secrets.randbits(_SEED_BITS) if test.seed is None else test.seed
     counts = [_count(test, level) for level in test.levels]
     notes = _route_notes(servers)
+    if test.itl_sample > 1 and any(server.url.startswith("https") for server in servers):
+        # A TLS server closes only after the client has answered, which a sleeping stream would not.
+        notes.append("ITL cannot be sampled over TLS, so every token was timed")
+        test = msgspec.structs.replace(test, itl_sample=1)
     smallest = min(servers, key=lambda server: server.max_model_len or math.inf)
     material = prompts.prepare(test, smallest, max(counts, key=lambda count: count or 0), seed, notes)
     with subject.workers(test.workers) as channels:

@@ -53,8 +53,14 @@ class Server:
 
     @classmethod
     def of_replica(cls, name: str, endpoint: Endpoint) -> "Server":
-        headers = bearer(endpoint.api_key)
-        return cls(url=endpoint.url, name=name, model=endpoint.model, headers=headers, via=endpoint.via)
+        return cls(
+            url=endpoint.url,
+            name=name,
+            model=endpoint.model,
+            headers=bearer(endpoint.api_key),
+            insecure=True,  # as for the health probe: a certificate names neither a tunnel nor a pod
+            via=endpoint.via,
+        )
 
     def identified(self) -> "Server":
         """This server with its model's name and context length, once it is known to let us in."""

@@ -25,7 +25,7 @@ class Channel(Protocol):
     def write(self, data: bytes, /) -> None: ...
 
     def readline(self) -> bytes:
-        """Empty once the worker has gone."""
+        """Once the worker has gone, it gives nothing or raises OSError."""
 
 
 class _Message(msgspec.Struct):
@@ -93,7 +93,9 @@ class _Member:
         try:
             while (message := msgspec.json.decode(self._channel.readline(), type=_Message)).progress:
                 self.progress, self.heard_at = message.progress, time.monotonic()
-        except (OSError, ValueError):
+        except OSError as error:
+            message = _Message(error=str(error))
+        except ValueError:
             message = _Message(error="it ended without a result")
         self.answer = message
         self.answered.set()

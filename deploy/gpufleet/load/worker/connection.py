@@ -87,6 +87,7 @@ class _Tls:
             self._incoming, self._outgoing, server_hostname=address.host
         )
         self.waiting = b""  # held back until the handshake is done
+        self.closed = False
 
     def encrypt(self, data: bytes) -> bytes:
         self.waiting += data
@@ -98,9 +99,8 @@ class _Tls:
     def decrypt(self, data: bytes) -> bytes:
         self._incoming.write(data)
         plain = b""
-        with contextlib.suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):
-            while part := self._session.read(READ_BYTES):
-                plain += part
-                if not (self._incoming.pending or self._session.pending()):
-                    break
+        with contextlib.suppress(ssl.SSLWantReadError):
+            while not self.closed and (self._incoming.pending or self._session.pending()):
+                part = self._session.read(READ_BYTES)
+                plain, self.closed = plain + part, not part
         return plain

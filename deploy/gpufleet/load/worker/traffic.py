@@ -103,9 +103,12 @@ class Traffic:
             data = connection.tls.decrypt(data)
             if connection.tls.waiting:
                 self._send(connection)
-            if not data:
-                return
-        self._deliver(stream, data, stamp)
+            if data:
+                self._deliver(stream, data, stamp)
+            if connection.tls.closed and connection.fd in self.streams:
+                self._deliver(stream, b"", stamp)
+        else:
+            self._deliver(stream, data, stamp)
 
     def _deliver(self, stream: Stream, data: bytes, stamp: float) -> None:
         connection = stream.connection
