@@ -82,6 +82,7 @@ def test_each_way_of_not_starting_fails_its_own_deployment_with_the_cause(fleet,
     assert [status[name].replicas[0].state for name in ("chat", "node", "class")] == ["ready", "down", "down"]
 
 
+@pytest.mark.slow
 def test_a_broken_revision_leaves_the_old_one_serving_and_its_fix_needs_no_more_room(fleet):
     fleet.edit(profile={"args": {"tensor-parallel-size": 4}})
     fleet.apply()
@@ -171,6 +172,7 @@ def test_a_plan_that_has_gone_stale_is_not_carried_out(fleet):
         stale.carry_out(fleet.events)
 
 
+@pytest.mark.slow
 def test_a_killed_apply_is_finished_by_the_next_even_across_an_api_server_restart(fleet):
     fleet.edit(profile={"env": {"STANDIN_LOAD_SECONDS": 8}})
     with subprocess.Popen(fleet.command("apply", "--yes")) as first:

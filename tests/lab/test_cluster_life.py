@@ -127,6 +127,7 @@ def test_drift_is_shown_and_repaired_and_other_managers_keep_their_fields(fleet)
     assert fleet.steps() == []
 
 
+@pytest.mark.slow
 def test_an_autoscalers_count_survives_the_handover_and_later_writes(fleet):
     fleet.edit(deployment={"replicas": 2})
     fleet.apply()
@@ -167,6 +168,7 @@ def test_a_changed_secret_restarts_the_pods_wherever_it_is_kept(fleet, monkeypat
     assert fleet.steps() == []
 
 
+@pytest.mark.slow
 def test_a_hung_engine_shows_in_status_and_a_tunnel_carries_long_streams_and_logs(fleet):
     fleet.apply()
     goal, (pod,) = fleet.goal(), fleet.pods()
@@ -185,6 +187,7 @@ def test_a_hung_engine_shows_in_status_and_a_tunnel_carries_long_streams_and_log
     assert fleet.status().deployments[0].replicas[0].state == "hung"
 
 
+@pytest.mark.slow
 def test_inside_a_pod_the_service_account_logs_in_and_engines_are_reached_directly(fleet):
     fleet.edit(pool={"kubernetes": {"kubeconfig": None}})
     (packages,) = Path(sys.prefix).glob("lib/python3*/site-packages")

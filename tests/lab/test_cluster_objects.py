@@ -45,6 +45,7 @@ def test_an_examples_render_passes_the_servers_strict_dry_run(fleet, example):
     assert "deployment.apps/" in fleet.kubectl("apply", *flags, input=rendered).stdout
 
 
+@pytest.mark.slow
 def test_rendered_objects_serve_in_a_baseline_namespace_and_stay_their_appliers(fleet):
     fleet.cluster.kubectl(
         "label", "namespace", fleet.namespace, "pod-security.kubernetes.io/enforce=baseline"

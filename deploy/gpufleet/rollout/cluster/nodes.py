@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
+from msgspec.structs import replace
 
 from gpufleet.host.files import Json
 from gpufleet.model.errors import FleetError
@@ -28,6 +29,7 @@ from gpufleet.targets.holder import this_holder
 
 _REBOOT_SECONDS = 20 * 60  # GPU servers spend many minutes in their firmware
 _POLL_SECONDS = 1
+_STAYS_DRAINED = "it stays drained until `undrain`"
 
 
 class NodeWork:
@@ -45,8 +47,21 @@ class NodeWork:
             )
         for plan in (plan for plan in plans if not plan.is_live):
             if not failures:
-                failures = [failure] if (failure := self._attempt(plan)) else settle() if plan.evicted else []
+                failure = self._attempt(plan)
+                failures = [failure] if failure else self._await_replicas(plan, settle)
         return failures
+
+    def _await_replicas(self, plan: NodePlan, settle: Callable[[], list[Failure]]) -> list[Failure]:
+        failures = settle() if plan.evicted else []
+        if failures and plan.tuning:
+            self._keep_drained(plan.name, f"{failures[0].subject}: {failures[0].message}")
+            failures.append(Failure(subject=plan.name, message=_STAYS_DRAINED))
+        return failures
+
+    def _keep_drained(self, node: str, reason: str) -> None:
+        record = self._session.record
+        self._session.save(replace(record, drained=record.drained | {node: TUNING_FAILED + reason}))
+        cordon(self._session.writer, self._pool.name, node)
 
     def _attempt(self, plan: NodePlan) -> Failure | None:
         try:
@@ -89,10 +104,8 @@ class NodeWork:
         except FleetError as error:
             if isinstance(error, LockLostError) or not (plan.cordons or plan.uncordons):
                 raise
-            record = self._session.record
-            drained = record.drained | {plan.name: f"{TUNING_FAILED}{error}"}
-            self._session.save(msgspec.structs.replace(record, drained=drained))
-            raise FleetError(f"{error}; it stays drained until `undrain`") from error
+            self._keep_drained(plan.name, str(error))
+            raise FleetError(f"{error}; {_STAYS_DRAINED}") from error
 
     def _tune(self, node: str, tuning: HostTuning) -> None:
         self._progress.waiting(node, "tuning")

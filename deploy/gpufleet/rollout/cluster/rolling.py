@@ -57,15 +57,16 @@ class Roller:
 
     def _steps(self, plan: DeploymentPlan, probes: Executor) -> Iterator[bool]:
         """Yields whenever it needs a new view."""
-        restarting = {share.workload.key: share for share in plan.shares if share.restarts}
+        shares = {share.workload.key: share for share in plan.shares}
+        restarts = [write for write in plan.writes if write.step.action == "restart"]
+        later = {write.step.subject for write in restarts}
         for pod in plan.failed_pods:
             self._session.writer.delete(pod)
-        first = [write for write in plan.writes if write.step.subject not in restarting]
-        yield from self._stage(first, [share for share in plan.shares if not share.restarts], probes)
+        first = [write for write in plan.writes if write.step.subject not in later]
+        yield from self._stage(first, [shares[key] for key in shares if key not in later], probes)
         # Together they would exceed maxUnavailable, which Kubernetes applies to each Deployment alone.
-        for write in plan.writes:
-            if share := restarting.get(write.step.subject):
-                yield from self._stage([write], [share], probes)
+        for write in restarts:
+            yield from self._stage([write], [shares[write.step.subject]], probes)
         yield from self._remove(plan)
 
     def _stage(self, writes: list[Write], shares: list[Share], probes: Executor) -> Iterator[bool]:
