@@ -64,7 +64,7 @@ def test_arrivals_have_the_rate_and_the_burstiness(burstiness, variation):
 
 @pytest.mark.parametrize(
     ("streams", "gap", "age", "expected"),
-    [(256, 0.1, 9, 0.005), (256, 0.004, 9, 0.001), (256, 0.1, 0.2, 0.002), (256, 0, 9, 0), (4, 0.1, 9, 0)],
+    [(256, 0.1, 9, 0.01), (256, 0.004, 9, 0.002), (256, 0.1, 0.2, 0.002), (256, 0, 9, 0), (4, 0.1, 9, 0)],
 )
 def test_tokens_gather_for_less_than_would_blur_them(streams, gap, age, expected):
     stream = SimpleNamespace(timed=True, start=0.0, stamps=[0.0, gap])

@@ -5,7 +5,7 @@ from array import array
 from typing import Any
 
 from .failure import CUT, EMPTY, ERROR_EVENT, MALFORMED, RequestError, excerpt
-from .shape import Patterns, Shape, patterns_for, shape_of
+from .shape import Patterns, patterns_for
 
 MAX_LINE_BYTES = 1 << 20
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls", "function_call")
@@ -21,7 +21,6 @@ class Events:
         self.partial_line = b""
         self._chat = chat
         self._ended = False
-        self._last_shape: Shape | None = None
 
     def feed(self, body: bytes, stamp: float) -> None:
         lines = (self.partial_line + body).split(b"\n")
@@ -71,10 +70,8 @@ class Events:
         self.stamps.append(stamp)
         if self.texts is not None:
             self.texts.append(str(delta.get("content") or choice.get("text") or ""))
-        elif not (finish or usage) and (shape := shape_of(line)):
-            if shape == self._last_shape:
-                self.patterns = patterns_for(shape)
-            self._last_shape = shape
+        elif not (finish or usage):
+            self.patterns = patterns_for(line) or self.patterns
 
 
 def _carries_output(delta: dict[str, Any]) -> bool:

@@ -8,9 +8,9 @@ from itertools import islice
 
 from .stream import Stream
 
-_MAX_GATHER_SECONDS = 0.005
+_MAX_GATHER_SECONDS = 0.01
 _MIN_STREAMS = 32  # with fewer there is little to save
-_SHARE_OF_GAP = 0.25  # two tokens in one read would share a stamp
+_SHARE_OF_GAP = 0.5  # two tokens in one read would share a stamp
 _SHARE_OF_REQUEST = 0.01  # a slot stays empty until the end of its reply is read
 
 

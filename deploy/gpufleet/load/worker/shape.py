@@ -5,7 +5,9 @@ alike have been parsed, a pattern stands for the rest. Whatever it does not matc
 """
 
 import functools
+import itertools
 import re
+from collections.abc import Iterator
 
 EVENT_END = b"\n\n\r\n"  # of an event that fills an HTTP chunk
 _TEXT = re.compile(rb'"(?:text|content|reasoning|reasoning_content)": ?"([^"\\]+)"')
@@ -24,10 +26,21 @@ class Patterns:
         self.leading_tokens = re.compile(b"(?:%b)+" % chunk).match
 
 
-patterns_for = functools.lru_cache(maxsize=64)(Patterns)
+def patterns_for(line: bytes) -> Patterns | None:
+    """For events like this token event. Compiling is slow, so it waits for a shape to come up again."""
+    shape = _shape_of(line)
+    return _compiled(shape) if shape and next(_sightings(shape)) else None
 
 
-def shape_of(line: bytes) -> Shape | None:
+@functools.lru_cache(maxsize=64)
+def _sightings(shape: Shape) -> Iterator[int]:
+    return itertools.count()
+
+
+_compiled = functools.lru_cache(maxsize=64)(Patterns)
+
+
+def _shape_of(line: bytes) -> Shape | None:
     """The bytes before and after a token event's text, with bytes that JSON cannot hold for id and time."""
     text = _TEXT.search(line)
     if text is None:
