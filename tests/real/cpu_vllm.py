@@ -38,7 +38,9 @@ def cpu_vllm():
         from huggingface_hub import snapshot_download
 
         for patterns in (["*.json", "merges.txt"], ["model.safetensors"]):  # the marker above comes last
-            snapshot_download(PROFILE["model"], local_dir=model, allow_patterns=patterns, ignore_patterns="*/*")
+            snapshot_download(
+                PROFILE["model"], local_dir=model, allow_patterns=patterns, ignore_patterns="*/*"
+            )
     return CpuVllm(environment_folder(site.pool_folder, install), model)
 
 

@@ -34,7 +34,7 @@ def init(
     """Write the quick start: a small model on this machine's CPU."""
     text = (resources.files("gpufleet.manifests") / "quickstart.yaml").read_text(encoding="utf-8")
     if str(file) == "-":
-        out.out(text, end="")
+        print(text, end="")
         return
     try:
         with file.open("x", encoding="utf-8") as new:

@@ -19,7 +19,7 @@ from gpufleet.cli.common import (
     require_known,
     select,
 )
-from gpufleet.cli.console import notice, out, print_json
+from gpufleet.cli.console import notice, print_json
 from gpufleet.model.errors import InputError
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def render(
     if output is Format.JSON:
         print_json(items)
     else:
-        out.out(_AS_TEXT[to](items), end="")
+        print(_AS_TEXT[to](items), end="")  # not through rich, which would turn tabs into spaces
 
 
 def _commands(fleet: "Fleet", names: Names, pools: Pools, kind: "Hardware | None") -> list[dict[str, Any]]:

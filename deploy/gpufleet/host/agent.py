@@ -16,6 +16,7 @@ from .gpus.discover import read_facts
 from .replicas import lifecycle, prepare
 from .replicas.environment import remove_unused_environments
 from .replicas.observe import await_replicas, observe_replicas
+from .replicas.playbook import ensure_replica
 from .replicas.ports import listening_ports
 from .replicas.supervisors import supervisor_of
 from .site import Site, remove_if_empty
@@ -171,6 +172,14 @@ def _forget(call: Call, operation: Json) -> None:
         remove_if_empty(site.cache, site.state)
 
 
+def _replica_from_playbook(call: Call, operation: Json) -> Json:
+    secrets = {name: str(value) for name, value in call.secrets["replica"].items()}
+    result = ensure_replica(call.site, operation, secrets, lambda: _install_agent(call))
+    if result["changed"] and not any(call.site.pool_folder.glob("*")) and not operation["check"]:
+        _forget(call, {"purge": False})
+    return result
+
+
 def _stored_record(site: Site) -> Json | None:
     return read_json(site.pool_folder / "record.json")
 
@@ -196,6 +205,7 @@ UNGUARDED: dict[str, Operation] = {
     "power": _power,
     # A user's own playbook has no pool lock to show.
     "tuneFromPlaybook": lambda call, operation: tune_from_playbook(call.site, operation, call.archive),
+    "replicaFromPlaybook": _replica_from_playbook,
     "lock": _lock,
     "unlock": _unlock,
 }

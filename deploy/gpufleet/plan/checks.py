@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from gpufleet.engine.resolve import resolve, why_not
 from gpufleet.hardware.table import Hardware, all_hardware, by_name
 from gpufleet.plan.cluster.checks import cluster_problems
+from gpufleet.spec.flags import CHOOSING_GPUS, GPU_MASKS
 from gpufleet.spec.fleet import Fleet, load_fleet
 from gpufleet.spec.objects import ModelDeployment, Pool
 from gpufleet.spec.problems import DocumentError, Problem
@@ -48,6 +49,8 @@ def _deployment_problems(fleet: Fleet, deployment: ModelDeployment, pool: Pool) 
             yield fleet.problem(deployment, ("replicas",), f"fill counts GPUs, and pool {pool.name} has none")
         if deployment.placement.gpus:
             yield fleet.problem(deployment, ("placement", "gpus"), f"pool {pool.name} has no GPUs")
+    for name in sorted(deployment.secrets.keys() & GPU_MASKS):
+        yield fleet.problem(deployment, ("secrets", name), CHOOSING_GPUS)
     for name in sorted(deployment.secrets.keys() & profile.env.keys()):
         yield fleet.problem(
             deployment, ("secrets", name), f"is also in the env of {profile.name}; remove it there"

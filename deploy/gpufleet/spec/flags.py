@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from gpufleet.host.replicas.devices import MASKS
 from gpufleet.spec.located import List, Map
 from gpufleet.spec.problems import FieldPath, Problem, problem_at, suggest
 
@@ -40,7 +41,7 @@ PARALLEL_SIZES = (
     "data-parallel-size-local",
 )
 
-_PLACEMENT = "gpufleet assigns GPUs; to choose them, set placement.gpus in the ModelDeployment"
+CHOOSING_GPUS = "gpufleet assigns GPUs; to choose them, set placement.gpus in the ModelDeployment"
 _SECRET = "is a secret; give the ModelDeployment `secrets: {{{0}: {{env: {0}}}}}`"
 _MISPLACED_FLAGS = {
     "host": "set `listen` in the ModelDeployment instead",
@@ -50,12 +51,9 @@ _MISPLACED_FLAGS = {
     "api-key": _SECRET.format("VLLM_API_KEY"),
     "hf-token": _SECRET.format("HF_TOKEN"),
 }
+GPU_MASKS = (*MASKS, "NVIDIA_VISIBLE_DEVICES")
 _MISPLACED_VARIABLES = {
-    "CUDA_VISIBLE_DEVICES": _PLACEMENT,
-    "GPU_DEVICE_ORDINAL": _PLACEMENT,
-    "HIP_VISIBLE_DEVICES": _PLACEMENT,
-    "NVIDIA_VISIBLE_DEVICES": _PLACEMENT,
-    "ROCR_VISIBLE_DEVICES": _PLACEMENT,
+    **dict.fromkeys(GPU_MASKS, CHOOSING_GPUS),
     "VLLM_PORT": "is not the API's port, and replicas would clash on it; set `port` in the ModelDeployment",
     "VLLM_API_KEY": _SECRET.format("VLLM_API_KEY"),
     "HF_TOKEN": _SECRET.format("HF_TOKEN"),

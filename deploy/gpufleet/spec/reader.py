@@ -19,7 +19,11 @@ MAX_DOCUMENT_SIZE = 2**19  # characters, with aliases expanded
 MAX_DEPTH = 32
 
 _NODE_SIZE = 4  # what a node counts for, apart from its text
-_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_WORDS = {
+    spell(word): value
+    for word, value in {"": None, "~": None, "null": None, "true": True, "false": False}.items()
+    for spell in (str.lower, str.title, str.upper)
+}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+\.[0-9]*|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
@@ -148,8 +152,8 @@ class _Reader:
 
 
 def _plain_value(text: str) -> Any:
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
+    if text in _WORDS:
+        return _WORDS[text]
     if _INTEGER.fullmatch(text):
         return int(text)
     if _FLOAT.fullmatch(text) and math.isfinite(number := float(text)):

@@ -39,7 +39,6 @@ def main() -> None:
         module.fail_json(msg="gpufleet needs Python 3.9 or newer here; set ansible_python_interpreter")
     request, archive = json.loads(module.params["request"]), base64.b64decode(module.params["archive"])
     request["site"].setdefault("root", module.params["root"])
-    request["checkMode"] = module.check_mode
     with tempfile.NamedTemporaryFile(suffix=".pyz") as file:
         file.write(archive)
         file.flush()

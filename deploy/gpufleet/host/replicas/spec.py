@@ -36,7 +36,7 @@ class ReplicaSpec(TypedDict):
     startSeconds: float
     drainSeconds: int
     drainsOnSigterm: bool
-    intent: Json  # what the planner made this from; the host only keeps it
+    intent: Json | None  # what the planner made this from; the host only keeps it
 
 
 def read_spec(folder: Path) -> ReplicaSpec | None:

@@ -47,7 +47,9 @@ def place(
         for placer in group:
             placer.keep()
         for placer in group:
-            placer.complete(spared)
+            placer.move(spared)
+        for placer in group:
+            placer.add(spared)
     return {placer.wanted.name: placer.placed for placer in placers}
 
 
@@ -100,10 +102,12 @@ class _Placer:
                     self._moving.append(slot)
                     self._room.take(slot)  # its replica runs on until its own turn comes
 
-    def complete(self, spared: set[tuple[str, DeviceRef]]) -> None:
+    def move(self, spared: set[tuple[str, DeviceRef]]) -> None:
         for slot in self._moving:
             self._room.release(slot)
             self._move(slot, spared)
+
+    def add(self, spared: set[tuple[str, DeviceRef]]) -> None:
         taken = {slot.name for slot in self.placed.slots}
         names = (name for n in itertools.count() if (name := f"{self.wanted.name}-{n}") not in taken)
         for kind, count in self._quota.items():

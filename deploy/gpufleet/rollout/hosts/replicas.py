@@ -18,8 +18,8 @@ from gpufleet.spec.objects import Pool
 from gpufleet.targets.hosts.session import Session
 from gpufleet.targets.hosts.transport import Reply
 
-# How long one call waits on a host. Each call costs an Ansible run, and brings the progress up to date.
-_WAIT_SECONDS = 8
+# The longest that one call waits on a host. Each brings the progress up to date, and costs an Ansible run.
+_WAIT_SECONDS = 15
 # How long a host may stay silent while its replicas load, which can keep it too busy for SSH.
 _SILENCE_SECONDS = 60
 

@@ -1,0 +1,7 @@
+from hypothesis import Phase, settings
+
+# Seeded, and without shrinking, which can take minutes when each example plans a fleet.
+settings.register_profile(
+    "gpufleet", derandomize=True, deadline=None, database=None, phases=[Phase.explicit, Phase.generate]
+)
+settings.load_profile("gpufleet")
