@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpufleet import __version__
-from gpufleet.cli import bench, changes, documents, render, watching
+from gpufleet.cli import bench, changes, documents, render, starting, watching
 from gpufleet.cli.console import err, error
 from gpufleet.model.errors import FleetError
 from gpufleet.spec.problems import DocumentError
@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 
 for command in (
-    documents.init,
+    starting.init,
     documents.validate,
     render.render,
     changes.plan,
