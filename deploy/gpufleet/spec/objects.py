@@ -104,6 +104,11 @@ class RolloutPolicy(Value, frozen=True, kw_only=True):
         return max(1, replicas * int(self.max_unavailable.rstrip("%")) // 100)
 
 
+class Monitor(Value, frozen=True, kw_only=True):
+    load_test: str
+    every: str = "30m"
+
+
 class ModelDeployment(Value, frozen=True, kw_only=True):
     name: str
     profile: str
@@ -117,3 +122,4 @@ class ModelDeployment(Value, frozen=True, kw_only=True):
     container: ContainerSettings = ContainerSettings()
     pod: dict[str, Any] = {}
     rollout: RolloutPolicy = RolloutPolicy()
+    monitor: Monitor | None = None

@@ -1,5 +1,6 @@
 """Checks what a schema cannot: names that point to other documents or to hardware."""
 
+import functools
 from collections.abc import Collection, Iterator, Mapping
 
 from gpufleet.spec.located import Map
@@ -7,23 +8,24 @@ from gpufleet.spec.problems import FieldPath, Problem, suggest
 
 # For each kind, the fields that name another document, and that document's kind.
 _REFERENCES = {
-    "ModelDeployment": {"profile": "ModelProfile", "pool": "Pool"},
+    "ModelDeployment": {"profile": "ModelProfile", "pool": "Pool", "monitor.loadTest": "LoadTest"},
     "Pool": {"hostProfile": "HostProfile"},
 }
 
 
-def references_of(kind: str, document: Map) -> Iterator[tuple[str, str, str]]:
+def references_of(kind: str, document: Map) -> Iterator[tuple[FieldPath, str, str]]:
     """Each field that names a document, with that document's kind and name."""
     for field, target in _REFERENCES.get(kind, {}).items():
-        if isinstance(name := document.section("spec").get(field), str):
-            yield field, target, name
+        *parents, key = path = ("spec", *field.split("."))
+        if isinstance(name := functools.reduce(Map.section, parents, document).get(key), str):
+            yield path, target, name
 
 
 def dangling_references(kind: str, document: Map, names: Mapping[str, Collection[str]]) -> Iterator[Problem]:
-    for field, target, name in references_of(kind, document):
+    for path, target, name in references_of(kind, document):
         if name not in names[target]:
             hint = suggest(name, names[target]) or "; add its file to the command line"
-            yield document.problem(("spec", field), f'no {target} is named "{name}"{hint}')
+            yield document.problem(path, f'no {target} is named "{name}"{hint}')
 
 
 def unknown_hardware(document: Map, known: Collection[str]) -> Iterator[Problem]:
