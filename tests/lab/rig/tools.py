@@ -23,6 +23,7 @@ DEBIAN_PACKAGES = (
     "systemd-container",
     "wget",
 )
+PROMETHEUS_PACKAGES = ("prometheus",)
 QEMU_PACKAGES = ("qemu-system-x86",)
 CONDA_PACKAGES = ("etcd", "kubernetes-client=1.34", "kubernetes-node=1.34", "kubernetes-server=1.34")
 
@@ -34,6 +35,10 @@ def debian_tools():
 
 def qemu_tools():
     return cached("qemu", QEMU_PACKAGES, lambda folder: _unpack(QEMU_PACKAGES, folder))
+
+
+def prometheus_tools():
+    return cached("prometheus", PROMETHEUS_PACKAGES, lambda folder: _unpack(PROMETHEUS_PACKAGES, folder))
 
 
 def kubernetes_tools():
