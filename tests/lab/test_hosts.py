@@ -14,15 +14,12 @@ import pytest
 
 from tests import standin
 from tests.documents import AWKWARD, deployment, document, pool, profile
+from tests.lab.host_fleet import assert_nothing_is_left, rack, with_standin
 from tests.lab.rig.hosts import venv_paths
 from tests.real.cpu_vllm import CACHE, ENV, PROFILE, cpu_vllm
 from tests.running import Operator, eventually, launch_of
 
 MARKER = "sk-MARKER-0123456789"
-LEFT_BEHIND = (
-    "find /etc /var/lib /var/cache /root /home -xdev -name '*gpufleet*' -not -path '/var/lib/containers/*';"
-    "systemctl list-units --all --no-legend 'gpufleet*'; pgrep -af '[v]llm|[a]gent.pyz'; podman ps -aq"
-)
 
 
 @pytest.fixture
@@ -30,24 +27,8 @@ def gpufleet(tmp_path):
     return Operator(tmp_path)
 
 
-def rack(hosts, runtime, inventory=None, **spec):
-    ssh = {"inventory": str(inventory or hosts.inventory), "group": "gpu", "config": str(hosts.ssh_config)}
-    return pool(ssh=ssh | {"runtime": runtime}, hardware="cpu", **spec)
-
-
-def with_standin(hosts):
-    for host in hosts:
-        host.put("/usr/local/bin/vllm", standin.ENGINE.read_text(), 0o755)
-        host.put("/models/tiny/config.json", "{}")
-    return hosts
-
-
 def pids(gpufleet):
     return {name: launch_of(each)["pid"] for name, each in gpufleet.replicas(code=0).items()}
-
-
-def assert_nothing_is_left(hosts):
-    assert [host.run(LEFT_BEHIND, check=False).stdout for host in hosts] == [""] * len(hosts)
 
 
 def test_a_process_pool_from_apply_to_destroy(gpufleet, start_hosts, monkeypatch):
@@ -205,6 +186,19 @@ def test_an_unknown_host_key_and_an_empty_group_are_refused(gpufleet, start_host
     )
     misspelt = pool(ssh={"inventory": str(hosts.inventory), "group": "gpus"}, hardware="cpu")
     assert 'no host in "gpus"' in gpufleet.apply(profile(), misspelt, deployment(), code=2)
+
+
+def test_a_dropped_connection_is_tried_again(gpufleet, start_hosts, tmp_path):
+    hosts = start_hosts(1)
+    flaky = tmp_path / "ssh_config"
+    relay = f"ssh -F {hosts.ssh_config} -W 127.0.0.1:22 n1"
+    flaky.write_text(
+        f"ProxyCommand sh -c 'mkdir {tmp_path}/dropped 2>/dev/null || exec {relay}'\n"
+        + hosts.ssh_config.read_text()
+    )
+    gpufleet.write(pool(ssh={"inventory": str(hosts.inventory), "config": str(flaky)}))
+    assert [each["host"] for each in gpufleet("facts", "-o", "json")] == ["n1"]
+    assert (tmp_path / "dropped").exists()
 
 
 @pytest.fixture

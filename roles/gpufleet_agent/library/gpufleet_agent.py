@@ -1,12 +1,19 @@
-"""An Ansible module that unpacks gpufleet's host code and hands it one request."""
+#!/usr/bin/python
+"""An Ansible module that unpacks gpufleet's host code and hands it one request.
+
+It is of the JSONARGS kind, into whose text Ansible pastes the arguments. One built on AnsibleModule would
+have fifty library files packed, sent and compiled at every call, which takes longer than the work.
+"""
+
+import sys
+
+if "" in sys.path:  # root must not import from the login user's folder
+    sys.path.remove("")
 
 import base64
 import importlib
 import json
-import sys
 import tempfile
-
-from ansible.module_utils.basic import AnsibleModule
 
 DOCUMENTATION = """
 module: gpufleet_agent
@@ -15,43 +22,39 @@ description: Carries out the operations of one request. Nothing stays on the hos
 author: The gpufleet contributors
 options:
   archive: {description: The host code as a zip file in base64., type: str, required: true}
-  request: {description: The operations., type: json, required: true}
-  secrets: {description: Secret values by deployment and name., type: json, default: "{}"}
-  root: {description: The folder under which GPUs and settings are found., type: path, default: /}
-  check: {description: Whether an error in the reply fails the task., type: bool, default: true}
-  login: {description: Returned as it is., type: dict, default: {}}
+  request: {description: The operations as JSON in base64., type: str, required: true}
+  secrets: {description: Secret values by deployment and name as JSON in base64., type: str, required: true}
+  root: {description: The folder under which GPUs and settings are found., type: str, required: true}
+  check: {description: Whether an error in the reply fails the task., type: bool, required: true}
+  login: {description: Returned as it is., type: dict, required: true}
 """
 
+# JSON never has three unescaped quotes in a row, so no value can end this string.
+ARGUMENTS = r"""<<INCLUDE_ANSIBLE_MODULE_JSON_ARGS>>"""
 
-def main() -> None:
-    module = AnsibleModule(
-        argument_spec={
-            "archive": {"type": "str", "required": True, "no_log": True},
-            "request": {"type": "json", "required": True},
-            "secrets": {"type": "json", "default": "{}", "no_log": True},
-            "root": {"type": "path", "default": "/"},
-            "check": {"type": "bool", "default": True},
-            "login": {"type": "dict", "default": {}},
-        },
-        supports_check_mode=True,
-    )
+
+def run(arguments: dict) -> dict:
     if sys.version_info < (3, 9):  # noqa: UP036 (Ansible itself runs on 3.8)
-        module.fail_json(msg="gpufleet needs Python 3.9 or newer here; set ansible_python_interpreter")
-    request, archive = json.loads(module.params["request"]), base64.b64decode(module.params["archive"])
-    request["site"].setdefault("root", module.params["root"])
+        return {"failed": True, "msg": "gpufleet needs Python 3.9 or newer; set ansible_python_interpreter"}
+    archive, request, secrets = (
+        base64.b64decode(arguments[key]) for key in ("archive", "request", "secrets")
+    )
+    request = json.loads(request)
+    request["site"].setdefault("root", arguments["root"])
     with tempfile.NamedTemporaryFile(suffix=".pyz") as file:
         file.write(archive)
         file.flush()
         sys.path.insert(0, file.name)
-        agent = importlib.import_module("gpufleet_agent.agent")
-        reply = agent.handle(request, json.loads(module.params["secrets"]), archive)
-    if reply["error"] and module.params["check"]:
-        module.fail_json(msg=reply["error"])
-    changed = any(isinstance(result, dict) and result.get("changed") for result in reply["results"])
-    # In base64, because Ansible blanks any part of a result that happens to equal a no_log value.
-    encoded = base64.b64encode(json.dumps(reply).encode()).decode()
-    module.exit_json(changed=changed, reply=encoded, login=module.params["login"], invocation={})
+        reply = importlib.import_module("gpufleet_agent.agent").handle(request, json.loads(secrets), archive)
+    if reply["error"] and arguments["check"]:
+        return {"failed": True, "msg": reply["error"]}
+    return {
+        "changed": any(isinstance(result, dict) and result.get("changed") for result in reply["results"]),
+        # As one string, which Ansible neither searches nor copies value by value.
+        "reply": base64.b64encode(json.dumps(reply).encode()).decode(),
+        "login": arguments["login"],
+    }
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps(run(json.loads(ARGUMENTS))))

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from ..errors import HostError
 from ..files import Json
@@ -25,6 +26,8 @@ def build_environment(site: Site, install: Json, pip_index: str | None) -> None:
     env = {"UV_CACHE_DIR": str(site.cache / "uv"), "UV_SYSTEM_CERTS": "1", **os.environ}
     if pip_index:
         env |= {"PIP_INDEX_URL": pip_index, "UV_DEFAULT_INDEX": pip_index}
+        if urlsplit(pip_index).scheme == "http":  # pip would pass over the mirror that the Pool names
+            env["PIP_TRUSTED_HOST"] = urlsplit(pip_index).netloc.rpartition("@")[2]
     python = str(folder / "bin/python")
     _step(
         "create a virtual environment", [install.get("python") or site.python, "-m", "venv", str(folder)], env

@@ -8,7 +8,8 @@ import shlex
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,18 @@ import ansible_runner
 import msgspec
 
 from gpufleet.host.files import Json
-from gpufleet.model.errors import FleetError, InputError
+from gpufleet.model.errors import FleetError, InputError, TransientError
+from gpufleet.model.retry import retry_transient
 from gpufleet.spec.objects import Pool, SshHosts
 from gpufleet.targets.archive import agent_archive
-from gpufleet.targets.hosts.transport import LOCAL_HOST, Reply, Secrets
+from gpufleet.targets.hosts.transport import LOCAL_HOST, Reply, Secrets, is_repeatable, was_dropped
 
 _FORKS = 32
 # Without these, a host that loses power in the middle of a call would hold it for ever.
 KEEP_ALIVE = ("-o", "ServerAliveInterval=10", "-o", "ServerAliveCountMax=3")
+
+# A run is short and makes little garbage, so collecting it would only slow the start.
+_ANSIBLE_PLAYBOOK = "import gc; gc.disable(); from ansible.cli.playbook import main; gc.freeze(); main()"
 
 _ROLE_VARIABLES = {
     "gpufleet_agent_request": "{{ gpufleet_requests[inventory_hostname] | default(gpufleet_request) }}",
@@ -55,7 +60,8 @@ class AnsibleTransport:
 
     def ask_all(self, request: Json) -> dict[str, Reply]:
         pattern = self._pool.ssh.group if self._pool.ssh else LOCAL_HOST
-        replies = self._run(pattern, {"gpufleet_request": json.dumps(request)})
+        repeatable = is_repeatable(request)
+        replies = self._run(pattern, {"gpufleet_request": json.dumps(request)}, lambda _: repeatable)
         if not replies:
             raise InputError(
                 f'pool {self._pool.name}: the inventory has no host in "{pattern}"; check ssh.group'
@@ -69,11 +75,33 @@ class AnsibleTransport:
             "gpufleet_requests": {host: json.dumps(request) for host, request in requests.items()},
             "gpufleet_secrets": {host: json.dumps(values) for host, values in secrets.items()},
         }
-        replies = self._run(sorted(requests), variables)
+        replies = self._run(sorted(requests), variables, lambda host: is_repeatable(requests[host]))
         gone = Reply(error="it is no longer in the inventory", unreachable=True)
         return {host: replies.get(host, gone) for host in requests}
 
-    def _run(self, hosts: str | list[str], variables: Json) -> dict[str, Reply]:
+    def _run(
+        self, hosts: str | list[str], variables: Json, may_repeat: Callable[[str], bool]
+    ) -> dict[str, Reply]:
+        """Asks again where a connection was dropped. A host that is down is not waited for twice."""
+        replies: dict[str, Reply] = {}
+
+        @retry_transient
+        def attempt() -> None:
+            nonlocal hosts
+            replies.update(self._run_once(hosts, variables))
+            hosts = [
+                host
+                for host, reply in replies.items()
+                if reply.unreachable and was_dropped(str(reply.error)) and may_repeat(host)
+            ]
+            if hosts:
+                raise TransientError
+
+        with suppress(TransientError):  # the last replies say what went wrong
+            attempt()
+        return replies
+
+    def _run_once(self, hosts: str | list[str], variables: Json) -> dict[str, Reply]:
         replies: dict[str, Reply] = {}
         output: list[str] = []
 
@@ -135,6 +163,7 @@ class AnsibleTransport:
             quiet=True,
         )
         config.prepare()
+        config.command[:1] = [sys.executable, "-P", "-c", _ANSIBLE_PLAYBOOK]
         config.suppress_ansible_output = True
         for name in self._secret_variables:
             config.env.pop(name, None)
@@ -148,6 +177,7 @@ _SETTINGS = {
     "ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED": "True",
     "ANSIBLE_HOST_PATTERN_MISMATCH": "ignore",
     "ANSIBLE_FORKS": str(_FORKS),
+    "ANSIBLE_INTERNAL_POLL_INTERVAL": "0.05",  # the default keeps a core busy while a model loads
     "ANSIBLE_NOCOLOR": "True",
     "ANSIBLE_VERBOSITY": "0",
     # ssh must fail on an unknown host key, not wait for an answer that nobody can give.

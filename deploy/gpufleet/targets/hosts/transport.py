@@ -1,5 +1,6 @@
 """How requests reach the agent on each host."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
@@ -9,6 +10,19 @@ from gpufleet.model.base import Value
 LOCAL_HOST = "localhost"
 
 Secrets = Mapping[str, Mapping[str, str]]  # by deployment, then by name
+
+# Operations that only read, or that leave the same state when done twice.
+_REPEATABLE = {"observe", "facts", "wait", "logs", "power", "renew", "record", "prepare"}
+_DROPPED = re.compile(r"Connection (reset|closed)|closed by remote host|Broken pipe|mux_client")
+
+
+def is_repeatable(request: Json) -> bool:
+    return all(operation["op"] in _REPEATABLE for operation in request["operations"])
+
+
+def was_dropped(ssh_said: str) -> bool:
+    """As by an sshd with too many logins at once. A jump host also hangs up when the host behind is down."""
+    return bool(_DROPPED.search(ssh_said)) and "open failed" not in ssh_said
 
 
 class Login(Value, frozen=True, kw_only=True):

@@ -8,12 +8,13 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from gpufleet.host.replicas.ports import accepts
-from gpufleet.model.errors import FleetError
+from gpufleet.model.errors import FleetError, TransientError
+from gpufleet.model.retry import retry_transient
 from gpufleet.targets.hosts.ansible import KEEP_ALIVE
-from gpufleet.targets.hosts.transport import Login
+from gpufleet.targets.hosts.transport import Login, was_dropped
 
 _OPEN_SECONDS = 30
 
@@ -38,6 +39,12 @@ def is_direct(ssh: tuple[str, ...], address: str, port: int) -> bool:
 @contextmanager
 def tunnel(ssh: tuple[str, ...], address: str, port: int) -> Iterator[int]:
     """Gives a port on this machine's loopback that leads to an address as the host sees it."""
+    with ExitStack() as opened:
+        yield retry_transient(lambda: opened.enter_context(_forwarded(ssh, address, port)))()
+
+
+@contextmanager
+def _forwarded(ssh: tuple[str, ...], address: str, port: int) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         local_port: int = placeholder.getsockname()[1]
     options = ["-N", "-o", "ExitOnForwardFailure=yes", "-o", "ControlPath=none"]
@@ -49,9 +56,9 @@ def tunnel(ssh: tuple[str, ...], address: str, port: int) -> Iterator[int]:
             while not accepts("127.0.0.1", local_port):
                 if process.poll() is not None or time.monotonic() > deadline:
                     errors.seek(0)
-                    raise FleetError(
-                        f"{ssh[-1]}: no SSH tunnel to port {port}: {errors.read().strip() or 'timed out'}"
-                    )
+                    said = errors.read().strip() or "timed out"
+                    failure = TransientError if was_dropped(said) else FleetError
+                    raise failure(f"{ssh[-1]}: no SSH tunnel to port {port}: {said}")
                 time.sleep(0.05)
             yield local_port
         finally:
