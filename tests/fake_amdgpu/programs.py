@@ -141,6 +141,7 @@ def _nvidia_gpu(gpu, index):
         "temperature.gpu": 33,
         "temperature.memory": "N/A",
         "utilization.gpu": "[N/A]" if gpu.mig else 0,
+        "clocks_event_reasons.active": "0x0000000000000001",
         "clocks.current.sm": 345,
         "clocks.max.sm": 1980,
         "clocks.current.memory": 2619,

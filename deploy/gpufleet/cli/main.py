@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpufleet import __version__
-from gpufleet.cli import bench, changes, documents, render, starting, watching
+from gpufleet.cli import bench, changes, check, documents, render, starting, watching
 from gpufleet.cli.console import err, error
 from gpufleet.model.errors import FleetError
 from gpufleet.spec.problems import DocumentError
@@ -27,6 +27,7 @@ for command in (
     changes.apply,
     watching.status,
     watching.logs,
+    check.check,
     changes.destroy,
     watching.facts,
     changes.drain,

@@ -52,6 +52,7 @@ class Gpu(Value, frozen=True, kw_only=True):
     shader_clock_mhz: int | None = None
     max_shader_clock_mhz: int | None = None
     memory_clock_mhz: int | None = None
+    throttling: tuple[str, ...] | None = None  # what holds its clock down: power, thermal or other
     correctable_errors: int | None = None
     uncorrectable_errors: int | None = None
     driver_version: str | None = None

@@ -38,6 +38,9 @@ FIELDS = (
     *INTEGERS,
     "name",
 )
+CLOCK_EVENTS = "clocks_event_reasons.active"
+# Its bits: the power cap; the software and hardware heat limits; a hardware slowdown or power brake.
+THROTTLES = {"power": 0x04, "thermal": 0x20 | 0x40, "other": 0x08 | 0x80}
 SWITCH = {"Enabled": True, "Disabled": False}
 
 
@@ -53,6 +56,14 @@ def read_nvidia(root: Path) -> tuple[list[Json], list[str]]:
         if process["pid"].isdecimal():
             holders[process["gpu_uuid"]].append(describe_process(root, int(process["pid"])))
     gpus = [_gpu(root, row, holders[row["uuid"]]) for row in rows]
+    # Asked apart, because a driver that lacks one field refuses the whole query.
+    events = (
+        {row["uuid"]: row[CLOCK_EVENTS] for row in _query(root, "gpu", ("uuid", CLOCK_EVENTS), [])}
+        if rows
+        else {}
+    )
+    for gpu in gpus:
+        gpu["throttling"] = _throttling(events.get(gpu["uuid"], ""))
     problems += [
         f"{gpu['pci']} is in MIG mode, which gpufleet does not place replicas on"
         for gpu in gpus
@@ -101,6 +112,12 @@ def _gpu(root: Path, row: dict[str, str], holders: list[Json]) -> Json:
         **{key: _integer(row[field]) for field, key in INTEGERS.items()},
         "devices": [] if mig else [device],
     }
+
+
+def _throttling(cell: str) -> list[str] | None:
+    if not re.fullmatch("0x[0-9a-fA-F]+", cell):
+        return None
+    return [cause for cause, bits in THROTTLES.items() if int(cell, 16) & bits]
 
 
 def _address(bus_id: str) -> str | None:

@@ -9,6 +9,10 @@ from ..files import Json
 from ..machine import names, numbered, read, read_int
 
 MILLION = 1_000_000
+_BUSY_PERCENT = 80
+_SLOW_SHARE = 0.9  # of the highest clock
+_NEAR_CAP_SHARE = 0.95
+_NEAR_CRITICAL_DEGREES = 5
 
 
 def hwmon_of(device: Path) -> Path:
@@ -23,7 +27,7 @@ def read_sensors(device: Path) -> Json:
         read(hwmon / f"temp{n}_label"): _scaled(hwmon / f"temp{n}_input", 1000) for n in (1, 2, 3)
     }
     power = _scaled(hwmon / "power1_input", MILLION)
-    return {
+    sensors = {
         "powerWatts": _scaled(hwmon / "power1_average", MILLION) if power is None else power,
         **_power_cap(hwmon),
         "temperatureCelsius": temperatures.get("junction", temperatures.get("edge")),
@@ -33,12 +37,33 @@ def read_sensors(device: Path) -> Json:
         "memoryClockMhz": _clock(hwmon / "freq2_input", device / "pp_dpm_mclk"),
         **_error_counts(device / "ras"),
     }
+    return {**sensors, "throttling": _throttling(device, hwmon, sensors)}
 
 
 def clock_steps(device: Path) -> list[int]:
     """The shader clocks on offer in MHz, without the sleep state."""
     steps = re.findall(r"^\d+: *(\d+)mhz", (read(device / "pp_dpm_sclk") or "").lower(), re.MULTILINE)
     return [int(step) for step in steps]
+
+
+def _throttling(device: Path, hwmon: Path, sensors: Json) -> list[str] | None:
+    """Inferred, since sysfs has no flag for it: busy and slow, at its power cap or near a heat limit."""
+    busy, clock, highest = (
+        sensors["busyPercent"],
+        sensors["shaderClockMhz"],
+        max(clock_steps(device), default=0),
+    )
+    if busy is None or clock is None or not highest:
+        return None
+    if busy < _BUSY_PERCENT or clock >= _SLOW_SHARE * highest:
+        return []
+    heats = [[_scaled(hwmon / f"temp{n}_{file}", 1000) for file in ("input", "crit")] for n in (1, 2, 3)]
+    watts, cap = sensors["powerWatts"], sensors["powerCapWatts"]
+    causes = {
+        "power": watts and cap and watts >= _NEAR_CAP_SHARE * cap,
+        "thermal": any(now and limit and now >= limit - _NEAR_CRITICAL_DEGREES for now, limit in heats),
+    }
+    return [cause for cause, applies in causes.items() if applies]
 
 
 def _scaled(path: Path, divisor: int) -> float | None:

@@ -1,7 +1,7 @@
 """The process that a supervisor keeps running for each replica.
 
 At each start it finds the replica's GPUs, checks that they and the port are free, and runs the engine.
-It then drains the engine when told to stop, and leaves no process behind however the engine ends.
+It kills an engine that hangs, drains one when told to stop, and leaves no process behind however it ends.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from . import devices, ports, processes
 from .command import environment_folder
 from .engine import Engine, remove_container
 from .spec import EXIT_SECONDS, ReplicaSpec, local_url, loopback_for, read_secrets, read_spec
+from .watchdog import Watchdog
 
 _POLL_SECONDS = 0.2
 _RELEASE_SECONDS = 15  # the driver frees a dead engine's memory a little after its exit
@@ -69,12 +70,11 @@ class Launcher:
             engine = self._start(command, environment)
         except HostError as error:
             return self._report_exit("it could not start", [f"gpufleet: {error}"], str(error))
-        status = self._watch(engine)
+        how = self._watch(engine)
         engine.kill()
         if self._told_to_stop:
             self._note(phase="exited")
             return 0
-        how = f"was killed by signal {-status}" if status and status < 0 else f"exited with status {status}"
         return self._report_exit(f"the engine {how}", list(engine.log), f"the engine {how}")
 
     def _start(self, command: list[str], environment: dict[str, str]) -> Engine:
@@ -110,7 +110,9 @@ class Launcher:
                 raise HostError(f"its GPUs are in use by {holders}, which gpufleet leaves alone")
             time.sleep(1)
 
-    def _watch(self, engine: Engine) -> int | None:
+    def _watch(self, engine: Engine) -> str:
+        """Returns how the engine ended."""
+
         def has_ended() -> bool:
             return engine.status() is not None
 
@@ -120,10 +122,14 @@ class Launcher:
             engine.terminate(2)  # it has no requests to finish
         elif not has_ended():
             self._note(phase="serving", failedStarts=0)
-            self._wait_for(has_ended)
+            with Watchdog(self._spec, read_secrets(self._folder).get("VLLM_API_KEY")) as watchdog:
+                self._wait_for(lambda: has_ended() or watchdog.verdict is not None)
+            if watchdog.verdict:
+                return watchdog.verdict
             if self._told_to_stop:
                 self._drain(engine)
-        return engine.status()
+        status = engine.status()
+        return f"was killed by signal {-status}" if status and status < 0 else f"exited with status {status}"
 
     def _drain(self, engine: Engine) -> None:
         self._note(phase="stopping")

@@ -8,6 +8,7 @@ from gpufleet.host.files import Json
 from gpufleet.host.replicas.command import cache_variables
 from gpufleet.host.site import SYSTEM_CACHE
 from gpufleet.plan.cluster import names
+from gpufleet.plan.cluster.liveness import liveness_probe
 from gpufleet.plan.cluster.offers import node_terms
 from gpufleet.plan.cluster.patch import patched
 from gpufleet.plan.cluster.secrets import secret_sources
@@ -92,7 +93,7 @@ def _engine(workload: Workload, mounts: list[Json]) -> Json:
         "startupProbe": {**health, **_timing(_STARTUP_PERIOD, timeout=10, failures=attempts)},
         # A busy engine answers late. It keeps its traffic, and is restarted only after minutes of silence.
         "readinessProbe": {**health, **_timing(5, timeout=15, failures=3)},
-        "livenessProbe": {**health, **_timing(30, timeout=30, failures=6)},
+        "livenessProbe": liveness_probe(launch),
         "lifecycle": {"preStop": {"exec": {"command": _before_stop(workload, scheme)}}},
         "securityContext": {
             "allowPrivilegeEscalation": False,
