@@ -27,7 +27,7 @@ _NOT_LET_IN = (401, 403)
 _SHEDS_LOAD = (429, 503)
 _NO_UPSTREAM = (502, 504)
 _TRIAL_TOKENS = 8  # at most, with special ones
-_TRIALS = {
+_TRIALS: dict[str, tuple[dict[str, object], str]] = {
     "/v1/completions": ({"prompt": "Hello", "max_tokens": 1}, "generated a token"),
     "/v1/embeddings": ({"input": "Hello"}, "embedded a text"),
 }
