@@ -41,6 +41,11 @@ class Distribution:
     def deviation(self) -> float:
         return math.sqrt(max(0.0, self.total_of_squares / self.count - self.mean**2)) if self.values else 0.0
 
+    def count_up_to(self, bound: float) -> int:
+        """What a Prometheus bucket with this bound holds."""
+        index = bisect.bisect(self.values, bound)
+        return self.counts_up_to[index - 1] if index else 0
+
     def percentile(self, percent: float) -> float:
         if not self.values:
             return 0.0

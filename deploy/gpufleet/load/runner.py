@@ -45,6 +45,17 @@ class Step:
     duration: float | None
 
 
+def measure(test: LoadTest, subject: Subject, tick: Callable[[], None] = lambda: None) -> list[Result]:
+    """The whole test, for a caller that has no use for a partial result. Any thread may call it.
+
+    `tick` is called four times a second while requests are open. What it raises ends the load.
+    """
+    results = list(run_load_test(test, subject, lambda *_: tick()))
+    if results[-1].interrupted:
+        raise KeyboardInterrupt
+    return results
+
+
 def run_load_test(
     test: LoadTest,
     subject: Subject,
