@@ -25,7 +25,7 @@ spec:
 ---
 apiVersion: gpufleet/v1
 kind: ModelDeployment
-metadata: {name: qwen}
+metadata: {name: qwen-on-hosts}
 spec:
   profile: qwen-wheels
   pool: rack-2

@@ -91,6 +91,13 @@ def test_a_wrong_name_or_a_missing_inventory_is_bad_input(through_ansible):
     assert "hosts.ini does not exist" in through_ansible("plan", code=2)
 
 
+def test_a_broken_inventory_is_bad_input_whatever_the_locale(through_ansible, monkeypatch):
+    monkeypatch.setenv("LC_ALL", "C")
+    through_ansible.write(profile(), RACK, deployment())
+    through_ansible.file.with_name("hosts.ini").write_text("[gpu:vars]\nx=1\n")
+    assert "undefined group" in through_ansible("plan", code=2)
+
+
 def test_facts_reads_a_root_folder(gpufleet, tmp_path):
     root = fake_amdgpu.dump(fake_amdgpu.mi300x(), tmp_path / "root")
     status, shown, _ = gpufleet._run(["facts", "--root", str(root)])

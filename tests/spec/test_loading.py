@@ -1,5 +1,7 @@
 import json
+import re
 from importlib import resources
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -116,6 +118,12 @@ def test_a_path_is_relative_to_the_file_that_holds_it_and_other_files_in_a_folde
     write(tmp_path / "rack.YML", pool(extends="base"))
     fleet = checked_fleet([str(tmp_path), str(tmp_path / "rack.YML")])
     assert fleet.pools["rack"].ssh.inventory == str(tmp_path / "base/hosts.yml")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/documents.md", "docs/hosts.md"])
+def test_the_documents_on_a_page_are_valid(load, page):
+    text = (Path(__file__).parents[2] / page).read_text()
+    assert load("---\n".join(re.findall(r"```yaml\n(apiVersion.*?)```", text, re.DOTALL))).sources
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)

@@ -72,7 +72,10 @@ def test_all_mistakes_come_at_once_with_file_line_field_and_a_guess(mistakes):
         (HEAD + "  args: &a {x: *a}\n", "no finished anchor"),
         (HEAD + "  env: {A-B: 1}\n", "f.yaml:6: spec.env.A-B: must be a variable name"),
         (HEAD + '  startTimeout: "5m\\n"\n', "must be a duration"),
-        (HEAD + "\tenv: {}\n", "f.yaml:6: not valid YAML"),
+        (HEAD + "\tenv: {}\n", "f.yaml:6: not valid YAML: it is indented with a tab"),
+        (HEAD.replace(": ", ":\xa0", 1), "f.yaml:1: not valid YAML: it holds a no-break space"),
+        (f"```yaml\n{HEAD}```\n", "f.yaml:1: not valid YAML: remove the Markdown fence"),
+        (HEAD + "  env: [\n", "f.yaml:7: not valid YAML: did not find"),
         (HEAD + "  extends: p\n", "goes round in a circle: p -> p"),
         (HEAD + "---\n" + HEAD, 'a ModelProfile named "p" is already at f.yaml:1'),
         (HEAD.replace("  model: org/model\n", "  env: {}\n"), "spec.model: is missing"),
@@ -83,6 +86,10 @@ def test_all_mistakes_come_at_once_with_file_line_field_and_a_guess(mistakes):
 )
 def test_a_mistake_is_named(mistakes, text, message):
     assert message in mistakes(text)
+
+
+def test_a_number_in_quotes_is_named(mistakes):
+    assert "spec.port: must be a number; remove the quotes" in mistakes(deployment(port="8000"))
 
 
 @pytest.mark.parametrize("mask", ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"])

@@ -27,6 +27,11 @@ _WORDS = {
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+\.[0-9]*|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_PASTED = {
+    r"^ *\t": "it is indented with a tab; use spaces",
+    r"^ *\xa0|:\xa0": "it holds a no-break space; use a plain one",
+    r"^```": "remove the Markdown fence",
+}
 
 
 class _Node(NamedTuple):
@@ -43,10 +48,19 @@ def read_yaml(text: str, file: str, problems: list[Problem]) -> list[tuple[Any, 
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 0
         message = " ".join(filter(None, ["not valid YAML:", error.problem, error.context]))
-        raise DocumentError([Problem(file, line, "", message)]) from error
+        raise DocumentError([_pasted_in(text, file, line) or Problem(file, line, "", message)]) from error
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n") + 1
         raise DocumentError([Problem(file, line, "", "holds a control character; remove it")]) from error
+
+
+def _pasted_in(text: str, file: str, line: int) -> Problem | None:
+    """A cause that the eye misses. The parser may notice it only on the next line."""
+    for number, content in list(enumerate(text.split("\n", line), start=1))[max(0, line - 2) : line]:
+        for pattern, message in _PASTED.items():
+            if re.search(pattern, content):
+                return Problem(file, number, "", f"not valid YAML: {message}")
+    return None
 
 
 class _Reader:

@@ -71,6 +71,9 @@ def _explain(error: Any, path: FieldPath, document: Map) -> Iterator[Problem]:
 
 
 def _message(error: Any) -> str:
+    is_quoted = isinstance(error.instance, str) and re.fullmatch(r"[0-9]{1,18}", error.instance)
+    if is_quoted and error.validator == "type" and {"integer", "number"} & set(_types(error)):
+        return "must be a number; remove the quotes"
     expected = error.schema.get("x-expected")
     if error.validator == "enum":
         choices = [str(choice) for choice in error.validator_value if choice is not None]
@@ -79,11 +82,15 @@ def _message(error: Any) -> str:
     if expected:
         return f"must be {expected}"
     if error.validator == "type":
-        types = [error.validator_value] if isinstance(error.validator_value, str) else error.validator_value
+        types = _types(error)
         wanted = " or ".join(_TYPE_NAMES[name] for name in types if name != "null")
         needs_quotes = "string" in types and isinstance(error.instance, int | float)
         return f"must be {wanted}" + ("; put it in quotes" if needs_quotes else "")
     return _LIMITS.get(error.validator, "is not allowed here").format(error.validator_value)
+
+
+def _types(error: Any) -> list[str]:
+    return [error.validator_value] if isinstance(error.validator_value, str) else list(error.validator_value)
 
 
 def _strict_pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Any]:

@@ -120,7 +120,8 @@ class AnsibleTransport:
             runner.run()
         if runner.rc and not replies:
             said = " ".join(" ".join(output).split())[-600:]
-            raise FleetError(f"pool {self._pool.name}: Ansible failed: {said}")
+            failure = InputError if "parse inventory" in said else FleetError
+            raise failure(f"pool {self._pool.name}: Ansible failed: {said}")
         return dict(sorted(replies.items()))
 
     def _configure(self, folder: Path, hosts: str | list[str], variables: Json) -> Any:
@@ -163,7 +164,7 @@ class AnsibleTransport:
             quiet=True,
         )
         config.prepare()
-        config.command[:1] = [sys.executable, "-P", "-c", _ANSIBLE_PLAYBOOK]
+        config.command[:1] = [sys.executable, "-P", "-Wignore", "-c", _ANSIBLE_PLAYBOOK]
         config.suppress_ansible_output = True
         for name in self._secret_variables:
             config.env.pop(name, None)
@@ -180,6 +181,7 @@ _SETTINGS = {
     "ANSIBLE_INTERNAL_POLL_INTERVAL": "0.05",  # the default keeps a core busy while a model loads
     "ANSIBLE_NOCOLOR": "True",
     "ANSIBLE_VERBOSITY": "0",
+    "LC_ALL": "C.UTF-8",  # Ansible refuses the locales that cron and bare containers have
     # ssh must fail on an unknown host key, not wait for an answer that nobody can give.
     "SSH_ASKPASS": "/bin/false",
     "SSH_ASKPASS_REQUIRE": "force",
