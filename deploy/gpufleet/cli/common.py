@@ -49,7 +49,11 @@ def select(fleet: "Fleet", names: Sequence[str] | None, pools: Sequence[str] | N
     for pool in (pool for pool in fleet.pools.values() if not pools or pool.name in pools):
         declared = [each for each in fleet.deployments.values() if each.pool == pool.name]
         wanted = tuple(
-            Wanted(deployment=each, profile=fleet.profiles[each.profile])
+            Wanted(
+                deployment=each,
+                profile=fleet.profiles[each.profile],
+                load_test=fleet.load_tests.get(each.rollout.gates.load_test or ""),
+            )
             for each in declared
             if not names or each.name in names
         )

@@ -14,6 +14,8 @@ _MARKS: dict[Action, tuple[str, str]] = {
     "update": ("~", "yellow"),
     "restart": ("~", "yellow"),
     "tune": ("~", "magenta"),
+    "gate": ("?", "cyan"),
+    "route": ("~", "cyan"),
     "remove": ("-", "red"),
     "wait": (".", "dim"),
     "record": ("=", "dim"),

@@ -101,6 +101,17 @@ def combined_revision(launches: Iterable[Launch]) -> str:
     return revisions[0] if len(revisions) == 1 else _digest(revisions)
 
 
+def digest_of_fields(value: object) -> str:
+    """Fields that are absent or empty do not count, so that one added later changes no digest."""
+
+    def stated(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {key: stated(item) for key, item in part.items() if item not in (None, [], {})}
+        return [stated(item) for item in part] if isinstance(part, list) else part
+
+    return _digest(stated(msgspec.json.decode(msgspec.json.encode(value)))).partition("-")[2]
+
+
 def _without_unset(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: kept for key, item in value.items() if (kept := _without_unset(item))}

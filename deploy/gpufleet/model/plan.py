@@ -3,8 +3,9 @@
 from typing import Literal
 
 from gpufleet.model.base import Value
+from gpufleet.model.gates import GateResult
 
-Action = Literal["create", "update", "restart", "wait", "remove", "tune", "record"]
+Action = Literal["create", "update", "restart", "wait", "remove", "tune", "gate", "route", "record"]
 
 
 class Change(Value, frozen=True, kw_only=True):
@@ -41,4 +42,6 @@ class Failure(Value, frozen=True, kw_only=True):
 
 class Outcome(Value, frozen=True, kw_only=True):
     failures: tuple[Failure, ...] = ()
-    decisions: tuple[str, ...] = ()
+    decisions: tuple[str, ...] = ()  # such as an inconclusive gate
+    gates: tuple[GateResult, ...] = ()
+    restored: dict[str, str] = {}  # by deployment, the last good revision that runs again

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from gpufleet.model.base import Value
 from gpufleet.model.facts import Facts
+from gpufleet.model.record import Record
 
 State = Literal["starting", "ready", "hung", "failed", "down", "draining", "unknown"]
 
@@ -18,6 +19,7 @@ class ReplicaStatus(Value, frozen=True, kw_only=True):
     revision: str | None
     hardware: str
     gpus: int
+    pci: tuple[str, ...] = ()  # the addresses of its GPUs, on hosts
     routed: bool  # whether users' requests reach it
 
 
@@ -25,6 +27,8 @@ class DeploymentStatus(Value, frozen=True, kw_only=True):
     name: str
     pool: str
     revision: str | None  # the last good one
+    pinned: str | None = None  # the revision that a rollback chose
+    urls: tuple[str, ...] = ()  # its stable addresses
     replicas: tuple[ReplicaStatus, ...] = ()
 
 
@@ -32,6 +36,7 @@ class PoolStatus(Value, frozen=True, kw_only=True):
     deployments: tuple[DeploymentStatus, ...]
     unreachable: dict[str, str] = {}
     drained: dict[str, str] = {}
+    record: Record = Record()
 
 
 class HostReport(Value, frozen=True, kw_only=True):

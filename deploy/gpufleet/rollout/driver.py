@@ -3,12 +3,13 @@
 import getpass
 import os
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Protocol
 
+from gpufleet.model.launch import Launch
 from gpufleet.model.plan import Outcome, Plan
 from gpufleet.model.status import Endpoint, HostReport, PoolStatus, ReplicaStatus
 from gpufleet.plan.goal import Goal
@@ -29,6 +30,8 @@ class Proposal:
 
     plan: Plan
     carry_out: Callable[[Progress], Outcome]
+    # By deployment and hardware, what the documents resolve to. Launches from the history are left out.
+    launches: Mapping[str, Mapping[str, Launch]] = field(default_factory=dict)
 
 
 class Driver(Protocol):

@@ -27,6 +27,7 @@ ByKind = dict[str, dict[str, Map]]
 _LOCAL_PATHS: dict[str, list[tuple[str, ...]]] = {
     "Pool": [("ssh", "inventory"), ("ssh", "config"), ("kubernetes", "kubeconfig")],
     "LoadTest": [("datasetPath",)],
+    "ModelDeployment": [("rollout", "gates", "answers", "lmEval", "includePath")],
 }
 
 
@@ -123,7 +124,8 @@ def _fields(kind: str, spec: Map) -> dict[str, Any]:
     for *parents, key in _LOCAL_PATHS.get(kind, []):
         source, target = spec, fields
         for parent in parents:
-            source, target = source.section(parent), target.get(parent) or {}
+            source = source.section(parent)
+            target = target[parent] if source else {}
         if key in source:
             target[key] = _local_path(source, key)
     if fields.get("hardware"):

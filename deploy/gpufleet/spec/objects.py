@@ -5,6 +5,7 @@ from typing import Any, Literal
 from gpufleet.model.base import Value
 from gpufleet.model.launch import ContainerSettings, Install, Mount, SecretRef
 from gpufleet.spec.cluster import KubernetesCluster
+from gpufleet.spec.rollout import Frontend, RolloutPolicy
 
 Runtime = Literal["podman", "docker", "process"]
 OneOrMore = str | tuple[str, ...] | None
@@ -94,16 +95,6 @@ class Placement(Value, frozen=True, kw_only=True):
     exclude_gpus: tuple[str, ...] = ()
 
 
-class RolloutPolicy(Value, frozen=True, kw_only=True):
-    max_unavailable: int | str = 1
-    drain_timeout: str = "60s"
-
-    def unavailable_of(self, replicas: int) -> int:
-        if isinstance(self.max_unavailable, int):
-            return self.max_unavailable
-        return max(1, replicas * int(self.max_unavailable.rstrip("%")) // 100)
-
-
 class Monitor(Value, frozen=True, kw_only=True):
     load_test: str
     every: str = "30m"
@@ -121,5 +112,6 @@ class ModelDeployment(Value, frozen=True, kw_only=True):
     secret_files: dict[str, str] = {}  # the absolute path of each `file` reference; set by the loader
     container: ContainerSettings = ContainerSettings()
     pod: dict[str, Any] = {}
+    frontend: Frontend | None = None
     rollout: RolloutPolicy = RolloutPolicy()
     monitor: Monitor | None = None

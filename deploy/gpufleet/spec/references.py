@@ -8,7 +8,12 @@ from gpufleet.spec.problems import FieldPath, Problem, suggest
 
 # For each kind, the fields that name another document, and that document's kind.
 _REFERENCES = {
-    "ModelDeployment": {"profile": "ModelProfile", "pool": "Pool", "monitor.loadTest": "LoadTest"},
+    "ModelDeployment": {
+        "profile": "ModelProfile",
+        "pool": "Pool",
+        "monitor.loadTest": "LoadTest",
+        "rollout.gates.loadTest": "LoadTest",
+    },
     "Pool": {"hostProfile": "HostProfile"},
 }
 

@@ -1,0 +1,94 @@
+"""Decides which revision each deployment is to run: that of the documents, or one from its history."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from gpufleet.model.errors import InputError
+from gpufleet.model.plan import Step
+from gpufleet.model.record import DeploymentRecord, Pin, Record, Rollout
+from gpufleet.plan.goal import ROLLBACK, Goal, Wanted
+from gpufleet.spec.problems import suggest
+
+
+@dataclass
+class Steered:
+    goal: Goal
+    record: Record  # with the pins and image digests that go with the goal
+    steps: list[Step] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def steer(goal: Goal, record: Record) -> Steered:
+    """The first thing that a planner does. A deployment that must be left alone drops out of the goal."""
+    steered, deployments, records = Steered(goal, record), [], dict(record.deployments)
+    for wanted in goal.deployments:
+        stored = records.get(wanted.name, DeploymentRecord())
+        stored = _pinned(goal, wanted, stored, steered)
+        chosen, rollout = _choose(goal, replace(wanted, skip_gates=goal.skip_gates), stored, steered)
+        if chosen:
+            deployments.append(replace(chosen, replay=rollout.launches) if rollout else chosen)
+        if wanted.name in records:
+            records[wanted.name] = replace(stored, pins=stored.pins | rollout.pins) if rollout else stored
+    steered.goal = replace(goal, deployments=tuple(deployments))
+    steered.record = replace(record, deployments=records)
+    return steered
+
+
+def rollback_target(name: str, record: DeploymentRecord, revision: str) -> Rollout:
+    """With no revision: the last good one if a rollout was left half done, else the good one before it."""
+    good = [each for each in reversed(record.history) if each.verdict == "good"]
+    if revision:
+        # A revision that was once good is replayed as it was then, with that image and that commit.
+        known = [*good, *reversed(record.history)]
+        if found := next((each for each in known if revision in (each.revision, each.revision[3:])), None):
+            return found
+        hint = suggest(revision, [each.revision for each in known]) or "; `history` lists those that it has"
+        raise InputError(f'{name} has no revision "{revision}"{hint}')
+    if record.latest and record.latest.waived == ROLLBACK and record.latest.verdict == "in-progress":
+        return record.latest
+    if good and record.is_unsettled:
+        return good[0]
+    pairs = zip(record.history, record.history[1:], strict=False)
+    fled = {before.revision for before, after in pairs if after.waived == ROLLBACK}
+    for each in good[1:]:
+        is_current = all(good[0].holds(launch, each.pins) for launch in each.launches.values())
+        if not is_current and each.revision not in fled:
+            return each
+    raise InputError(f"{name} has no earlier good revision to go back to; `history` lists what it has had")
+
+
+def _pinned(goal: Goal, wanted: Wanted, stored: DeploymentRecord, steered: Steered) -> DeploymentRecord:
+    pin, name = stored.pinned, wanted.name
+    if goal.rollback is not None:
+        target = rollback_target(name, stored, goal.rollback)
+        pin = Pin(revision=target.revision, documents=wanted.revision_digest)
+        stored, detail = replace(stored, pins=stored.pins | target.pins), f"is pinned to {pin.revision}"
+    elif pin and not goal.drain and (goal.resume or pin.documents != wanted.revision_digest):
+        detail = f"is no longer pinned to {pin.revision}"
+        pin = None
+    if pin != stored.pinned:
+        steered.steps.append(Step(action="record", subject=name, deployment=name, detail=detail))
+    return replace(stored, pinned=pin)
+
+
+def _choose(
+    goal: Goal, wanted: Wanted, stored: DeploymentRecord, steered: Steered
+) -> tuple[Wanted | None, Rollout | None]:
+    name, latest, good = wanted.name, stored.latest, stored.last_good
+    if pin := stored.pinned:
+        alike = [each for each in reversed(stored.history) if each.revision == pin.revision]
+        target = next((each for each in alike if not each.pins.contradict(stored.pins)), alike[0])
+        if goal.rollback is None:
+            steered.warnings.append(f"{name} is pinned to {pin.revision} by a rollback; `resume` ends that")
+        gave_up = goal.unattended and latest and latest.waived == ROLLBACK and latest.is_rejected
+        return None if gave_up else replace(wanted, rolls_back=True), target
+    if goal.drain or name in goal.held:
+        deployed = good or (latest if goal.drain else None)
+        return wanted if deployed else None, deployed
+    if latest and latest.is_rejected and latest.documents == wanted.digest and not goal.skip_gates:
+        then = "it is not tried again until the documents change" if goal.unattended else "trying it again"
+        steered.warnings.append(f"{name}: revision {latest.revision} was rejected ({latest.reason}); {then}")
+        if goal.unattended:
+            return wanted if good else None, good
+    return wanted, None
