@@ -13,6 +13,7 @@ import contextlib
 import http
 import json
 import os
+import random
 import signal
 import ssl
 import sys
@@ -33,7 +34,12 @@ DEFAULTS = {
     "hang": False,  # generation stops; /health stays 200
     "crash": False,  # open streams get an error event, the server exits 0, the worker lives on
     "stream_fault": "",  # error, empty, cut, unfinished, stall, endless_line, garbage, no_usage or http_500
-    "fault_every": 1,  # stream_fault hits one request in this many
+    "fault_every": 1,  # stream_fault and garble_prompts_over hit one request in this many
+    "nonsense": False,  # healthy, fast and wrong, as with random weights
+    "logprob_drift": 0.0,  # a bias of up to this much on each log-probability, as from a wrong setting
+    "logprob_noise": 0.0,  # the deviation of each log-probability while other requests run
+    "garble_prompts_over": 0,  # replies to prompts of more tokens than this are noise
+    "garble_outputs_after": 0,  # and so is each token after this many
 }
 VOCABULARY = 49152
 CACHE_BLOCK = 16
@@ -89,6 +95,30 @@ def compact(value):
 
 def nulls(*names):
     return dict.fromkeys(names)
+
+
+class Language:
+    """A toy model for requests that ask for log-probabilities: it repeats what followed a word before."""
+
+    def __init__(self, settings, noise):
+        self.settings, self.noise, self.last, self.followers = settings, noise, "", {}
+
+    def read(self, word):
+        self.followers[self.last], self.last = word, word
+
+    def top(self, garbled=False):
+        """The likeliest next words, in order."""
+        dice = random.Random(self.last + "!" * (garbled or self.settings["nonsense"]))
+        words = [f"t{n}" for n in dice.sample(range(VOCABULARY), 5)]
+        if self.settings["nonsense"]:
+            return {word: -10.7 - rank / 100 for rank, word in enumerate(words)}
+        if not garbled:
+            words[0] = self.followers.get(self.last, words[0])
+        top = {}
+        for rank, word in enumerate(words):
+            error = self.settings["logprob_drift"] * dice.random() + abs(random.gauss(0, self.noise))
+            top[word] = -0.3 - 1.2 * rank - error
+        return top
 
 
 class Exchange:
@@ -289,7 +319,8 @@ class Engine:
                 await self.step(exchange, self.settings["itl_ms"])
             if width > 1:
                 self.counts.update({SPECULATIVE[0]: 1, SPECULATIVE[1]: width, SPECULATIVE[2]: count - 1})
-            text = "".join(ANSWER[(made + n) % len(ANSWER)] for n in range(count))
+            words = (" zq",) if self.settings["nonsense"] else ANSWER
+            text = "".join(words[(made + n) % len(words)] for n in range(count))
             made += count
             self.counts["generation_tokens_total"] += count
             yield text, "length" if made == wanted else None
@@ -328,12 +359,43 @@ class Engine:
         self.counts["peak_running"] = max(self.counts["peak_running"], self.counts["num_requests_running"])
         try:
             steps = self.decode(exchange, request, tokens, wanted)
+            if not chat and request.get("logprobs") is not None:
+                return await self.scored_reply(request, steps, usage, not spared)
             if not request.get("stream"):
                 return self.whole_reply(chat, "".join([text async for text, _ in steps]), usage)
             report_usage = (request.get("stream_options") or {}).get("include_usage") and fault != "no_usage"
             return await self.stream(exchange, chat, steps, usage if report_usage else None, fault)
         finally:
             self.counts[gauge] -= 1
+
+    async def scored_reply(self, request, steps, usage, is_hit):
+        if request["logprobs"] > self.flags.max_logprobs:
+            raise RefusedError(400, f"Requested sample logprobs of {request['logprobs']}, which is too many")
+        busy = self.counts["num_requests_running"] > 1
+        model, rows = Language(self.settings, self.settings["logprob_noise"] * busy), []
+        for word in request["prompt"].split():
+            rows += [(word, model.top() if rows else None)] if request.get("echo") else []
+            model.read(word)
+        too_long = is_hit and 0 < self.settings["garble_prompts_over"] < usage["prompt_tokens"]
+        async for _ in steps:
+            pass
+        for made in range(usage["completion_tokens"]):
+            top = model.top(garbled=too_long or 0 < self.settings["garble_outputs_after"] <= made)
+            rows.append((next(iter(top)), top))
+            model.read(rows[-1][0])
+
+        def name(word):
+            return (
+                f"token_id:{tokenize(word)[0]}" if request.get("return_tokens_as_token_ids") else f" {word}"
+            )
+
+        reply = self.whole_reply(False, "".join(f" {word}" for word, _ in rows), usage)
+        reply["choices"][0]["logprobs"] = {
+            "tokens": [name(word) for word, _ in rows],
+            "token_logprobs": [top and top.get(word, -11.0) for word, top in rows],
+            "top_logprobs": [top and {name(word): value for word, value in top.items()} for _, top in rows],
+        }
+        return reply
 
     def whole_reply(self, chat, text, usage):
         choice = {"index": 0, "finish_reason": "length", **nulls("logprobs", "stop_reason", "token_ids")}
@@ -463,6 +525,7 @@ def parse_flags(settings):
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--served-model-name", nargs="+")
     parser.add_argument("--max-model-len", type=lambda x: int(x) if x.isdecimal() else 32768, default=2048)
+    parser.add_argument("--max-logprobs", type=int, default=20)
     parser.add_argument("--shutdown-timeout", type=int, default=0)
     for name in ("api-key", "runner", "convert", "task", "ssl-certfile", "ssl-keyfile"):
         parser.add_argument(f"--{name}")

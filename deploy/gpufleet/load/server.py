@@ -85,14 +85,14 @@ class Server:
         status, body = self.call(path, msgspec.json.encode({"model": self.model, **request}))
         return _decode(body, reply) if status == 200 else None
 
-    def call(self, path: str, body: bytes | None = None) -> tuple[int, bytes]:
+    def call(
+        self, path: str, body: bytes | None = None, timeout: float = _TIMEOUT_SECONDS
+    ) -> tuple[int, bytes]:
         parts = urlsplit(self.url)
         connection = (
-            http.client.HTTPSConnection(
-                parts.netloc, timeout=_TIMEOUT_SECONDS, context=tls_context(self.insecure)
-            )
+            http.client.HTTPSConnection(parts.netloc, timeout=timeout, context=tls_context(self.insecure))
             if parts.scheme == "https"
-            else http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT_SECONDS)
+            else http.client.HTTPConnection(parts.netloc, timeout=timeout)
         )
         headers = {"content-type": "application/json", **self.headers}
         try:
@@ -101,7 +101,7 @@ class Server:
                 with connection.getresponse() as response:
                     return response.status, response.read(_MAX_REPLY_BYTES)
         except (OSError, http.client.HTTPException) as error:
-            raise UnreachableError(f"cannot reach {self.name}: {_explain(error)}") from error
+            raise UnreachableError(f"cannot reach {self.name}: {_explain(error, timeout)}") from error
 
     def redact(self, text: str) -> str:
         """Gateways quote the key that they refuse."""
@@ -120,11 +120,11 @@ def _decode(body: bytes, reply: type[T]) -> T | None:
         return None
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, timeout: float) -> str:
     if isinstance(error, ConnectionRefusedError):
         return "connection refused. vLLM opens its port only once the model has loaded"
     if isinstance(error, TimeoutError):
-        return f"no answer in {_TIMEOUT_SECONDS} s"
+        return f"no answer in {timeout:g} s"
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return f"{error}. Name the authority's certificate in SSL_CERT_FILE, or pass --insecure"
     return excerpt(str(error).encode())
