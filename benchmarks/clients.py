@@ -6,8 +6,8 @@ docs/performance.md has the method and the figures. The exit status is 1 if a ta
 
 import argparse
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -15,7 +15,9 @@ from benchmarks import peers
 from benchmarks.measure import measure, paced_server
 
 Clients = dict[str, list[str]]
+Figures = dict[str, float]
 STEADY = {"max_concurrency": 256, "random_output_len": 200}
+CPU, MEMORY, TTFT, ITL = "CPU us/token", "peak RSS MB", "TTFT error ms", "ITL error ms"
 
 
 class Check(NamedTuple):
@@ -24,74 +26,76 @@ class Check(NamedTuple):
     limit: float
 
 
-def take_turns(title: str, names: list[str], repeats: int, once: Callable[[str], float]) -> dict[str, float]:
-    values: dict[str, list[float]] = {name: [] for name in names}
+def take_turns(clients: Clients, repeats: int, once: Callable[[list[str]], Figures]) -> dict[str, Figures]:
+    """For each figure, each client's median."""
+    values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(repeats):
-        for name in names:
-            values[name].append(once(name))
-    return summarise(title, values)
-
-
-def summarise(title: str, values: dict[str, list[float]]) -> dict[str, float]:
-    print(f"\n{title}: median (each repeat)")
-    for name, each in values.items():
-        print(f"  {name:<12}{median(each):8.2f}  ({', '.join(f'{value:.2f}' for value in each)})", flush=True)
-    return {name: median(each) for name, each in values.items()}
+        for name, client in clients.items():
+            figures = once(client)
+            print(
+                f"{name:<10}", *(f"{key} {value:.2f}" for key, value in figures.items()), sep="  ", flush=True
+            )
+            for key, value in figures.items():
+                values[key][name].append(value)
+    medians = {key: {name: median(each) for name, each in rows.items()} for key, rows in values.items()}
+    for key, row in medians.items():
+        print(f"Median {key}:", ", ".join(f"{name} {value:.2f}" for name, value in row.items()), flush=True)
+    return medians
 
 
 def cost(clients: Clients, url: str, repeats: int) -> Iterator[Check]:
-    def per_token(name: str) -> float:
-        short, long = (measure(clients[name], url, **STEADY, num_prompts=count) for count in (256, 1536))
-        return (long.cpu_seconds - short.cpu_seconds) / (long.tokens - short.tokens) * 1e6
+    def once(client: list[str]) -> Figures:
+        short, long = (measure(client, url, **STEADY, num_prompts=count) for count in (256, 1024))
+        each = (long.cpu_seconds - short.cpu_seconds) / (long.tokens - short.tokens)
+        return {CPU: each * 1e6, MEMORY: long.peak_megabytes}
 
-    cpu = take_turns("CPU microseconds a token at concurrency 256", list(clients), repeats, per_token)
-    yield Check("CPU, every token timed, over Rust's", cpu["gpufleet"] / cpu["rust"], 0.9)
-    yield Check("CPU, every token timed, over Python's", cpu["gpufleet"] / cpu["python"], 0.4)
-    yield Check("CPU, --itl-sample 16, over Rust's", cpu["sampled"] / cpu["rust"], 0.25)
+    found = take_turns(clients, repeats, once)
+    for key, ours, theirs, limit in (
+        (CPU, "gpufleet", "rust", 0.9),
+        (CPU, "gpufleet", "python", 0.4),
+        (CPU, "sampled", "rust", 0.25),
+        (MEMORY, "gpufleet", "rust", 1.5),
+    ):
+        if theirs in clients:
+            yield Check(f"{key}, {ours} / {theirs}", found[key][ours] / found[key][theirs], limit)
 
 
 def accuracy(clients: Clients, url: str, repeats: int) -> Iterator[Check]:
-    load = {"max_concurrency": 1024, "random_output_len": 100, "num_prompts": 4096}
-    rounds = [{name: measure(clients[name], url, **load) for name in clients} for _ in range(repeats)]
-    for metric in ("ttft", "itl"):
-        errors = {
-            name: [abs(getattr(runs[name], f"{metric}_error_ms")) for runs in rounds] for name in clients
+    def once(client: list[str]) -> Figures:
+        run = measure(client, url, max_concurrency=1024, random_output_len=100, num_prompts=4096)
+        return {TTFT: abs(run.ttft_error_ms), ITL: abs(run.itl_error_ms), "marked invalid": not run.valid}
+
+    found = take_turns(clients, repeats, once)
+    for key in (TTFT, ITL):
+        yield Check(f"{key}, gpufleet - rust", found[key]["gpufleet"] - found[key]["rust"], 1.0)
+    yield Check("gpufleet's median run is marked invalid", found["marked invalid"]["gpufleet"], 0)
+
+
+def growth(clients: Clients, url: str, repeats: int) -> Iterator[Check]:
+    def once(client: list[str]) -> Figures:
+        return {
+            f"MB in {time}": measure(client, url, **STEADY, duration=time).peak_megabytes
+            for time in ("12s", "120s")
         }
-        error = summarise(f"Error of median {metric.upper()} at 1,024 streams, ms", errors)
-        yield Check(f"{metric.upper()} error less Rust's, ms", error["gpufleet"] - error["rust"], 1.0)
-    yield Check("Runs that gpufleet marked invalid", sum(not runs["gpufleet"].valid for runs in rounds), 0)
 
-
-def memory(clients: Clients, url: str, repeats: int) -> Iterator[Check]:
-    runs: dict[str, tuple[str, dict[str, object]]] = {
-        **{name: (name, {"num_prompts": 768}) for name in ("gpufleet", "rust", "python")},
-        "for 12 s": ("gpufleet", {"duration": "12s"}),
-        "for 120 s": ("gpufleet", {"duration": "120s"}),
-    }
-
-    def peak(name: str) -> float:
-        client, flags = runs[name]
-        return measure(clients[client], url, **STEADY, **flags).peak_megabytes
-
-    megabytes = take_turns("Peak RSS at concurrency 256, MB", list(runs), repeats, peak)
-    yield Check("Memory over Rust's", megabytes["gpufleet"] / megabytes["rust"], 1.5)
-    yield Check("Memory of a run ten times longer", megabytes["for 120 s"] / megabytes["for 12 s"], 1.2)
+    short, long = take_turns({"gpufleet": clients["gpufleet"]}, repeats, once).values()
+    yield Check(f"{MEMORY}, 120 s / 12 s", long["gpufleet"] / short["gpufleet"], 1.2)
 
 
 def main() -> int:
-    parts = {"cost": cost, "accuracy": accuracy, "memory": memory}
+    parts = {"cost": cost, "accuracy": accuracy, "growth": growth}
     parser = argparse.ArgumentParser(description="Compares gpufleet bench with vLLM's two clients.")
-    parser.add_argument("--only", choices=list(parts), help="run one part")
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts), help="parts to run")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peers", type=Path, default=peers.default_folder(), help="where vLLM is installed")
+    parser.add_argument("--no-python", action="store_true", help="leave out the client that is slow to start")
     flags = parser.parse_args()
-    peers.install(flags.peers)
-    clients = peers.clients(flags.peers)
+    clients = peers.clients()
+    if flags.no_python:
+        del clients["python"]
     with paced_server() as url:
-        for client in clients.values():  # fills the caches of bytecode and of the tokenizer
+        for client in clients.values():  # fills the caches of bytecode and of files
             measure(client, url, num_prompts=1, random_output_len=2)
-        chosen = [parts[flags.only]] if flags.only else parts.values()
-        checks = [check for part in chosen for check in part(clients, url, flags.repeats)]
+        checks = [check for part in flags.only for check in parts[part](clients, url, flags.repeats)]
     print()
     for name, value, limit in checks:
         print(f"{name:<42}{value:7.2f}  at most {limit:<5g} {'met' if value <= limit else 'MISSED'}")

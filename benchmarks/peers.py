@@ -5,34 +5,26 @@ import subprocess
 import sys
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from tests.real.cpu_vllm import cpu_vllm
 
-VLLM = "vllm==0.35.0"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the peers need a tokenizer; no weights are fetched
+VERSION = "0.35.0"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpufleet-benchmarks"
 
 
-def default_folder() -> Path:
-    return (
-        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpufleet-benchmarks/vllm-0.35.0"
-    )
-
-
-def install(folder: Path) -> None:
-    if any(folder.glob(f"lib/*/site-packages/{VLLM.replace('==', '-')}.dist-info")):
-        return
-    print(f"Installing {VLLM} into {folder}: about 9 GB", file=sys.stderr)
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", "uv"], check=True)
-    subprocess.run([folder / "bin/uv", "pip", "install", "--python", folder / "bin/python", VLLM], check=True)
-
-
-def clients(folder: Path) -> dict[str, list[str]]:
-    ours = [str(Path(sys.executable).with_name("gpufleet")), "bench"]
-    tokenizer = ["--tokenizer", snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer*.json"])]
+def clients() -> dict[str, list[str]]:
+    """The makers' wheel runs on the libraries of the tests' CPU build, which saves 9 GB of CUDA."""
+    base, folder = cpu_vllm(), CACHE / f"vllm-{VERSION}"
+    python = str(base.venv / "bin/python")
+    if not (folder / f"vllm-{VERSION}.dist-info").exists():
+        install = ["pip", "install", "--python", python, "--no-deps", "--target", str(folder)]
+        subprocess.run([sys.executable, "-m", "uv", *install, f"vllm=={VERSION}", "orjson"], check=True)
+    ours = [sys.executable, "-m", "gpufleet", "bench"]
+    theirs = ["bench", "serve", "--tokenizer", str(base.model)]
     return {
         "gpufleet": ours,
         "sampled": [*ours, "--itl-sample", "16"],
-        "rust": [str(next(folder.glob("lib/*/site-packages/vllm/vllm-rs"))), "bench", "serve", *tokenizer],
-        "python": [str(folder / "bin/vllm"), "bench", "serve", *tokenizer],
+        "rust": [str(folder / "vllm/vllm-rs"), *theirs],
+        "python": ["env", f"PYTHONPATH={folder}", python, "-m", "vllm.entrypoints.cli.main", *theirs],
     }

@@ -1,10 +1,13 @@
 """`gpufleet bench` as people and scripts use it."""
 
+import base64
 import json
 import signal
 import subprocess
 import sys
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -12,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpufleet.cli import bench_run
 from gpufleet.load.team import worker_sources
-from gpufleet.model.errors import InputError
+from gpufleet.model.errors import FleetError, InputError
 
 CAPTURES = Path(__file__).parents[3] / "shared/data/vllm"
 SMALL = "--num-prompts 4 --max-concurrency 2 --random-input-len 16 --random-output-len 4"
@@ -69,6 +72,34 @@ def test_metrics_agree_with_the_result_and_are_in_base_units(bench, engine):
     assert "error_event: " in printed.err
 
 
+@pytest.fixture
+def pushgateway():
+    class Handler(BaseHTTPRequestHandler):
+        def do_PUT(self):
+            server.groups[self.path] = self.rfile.read(int(self.headers["content-length"])).decode()
+            self.send_response(server.status)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.groups, server.status, server.url = {}, 200, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_pushed_metrics_are_those_of_the_file_grouped_by_model(bench, pushgateway):
+    bench(f"{SMALL} --metrics-file bench.prom --pushgateway {pushgateway.url}/")
+    group = f"/metrics/job/gpufleet_bench/model@base64/{base64.urlsafe_b64encode(b'standin/model').decode()}"
+    assert pushgateway.groups == {group: Path("bench.prom").read_text()}
+
+
+def test_a_refused_push_is_an_error_that_loses_no_result(bench, pushgateway):
+    pushgateway.status = 400
+    with pytest.raises(FleetError, match=r"cannot push the metrics to .*400"):
+        bench(f"{SMALL} --result-filename r.json --pushgateway {pushgateway.url}")
+    assert json.loads(Path("r.json").read_text())["completed"] == 4
+
+
 def test_a_load_test_gives_a_result_for_each_level_and_flags_override_it(bench):
     spec = {"inputLen": 16, "outputLen": 99, "concurrency": [1, 2], "slo": {"e2elP99.9Ms": 0.001}}
     document = {"apiVersion": "gpufleet/v1", "kind": "LoadTest", "metadata": {"name": "t"}, "spec": spec}
@@ -101,6 +132,7 @@ def test_a_load_test_gives_a_result_for_each_level_and_flags_override_it(bench):
         ("--dataset-name sharegpt", "needs a file"),
         ("--dataset-name custom --dataset-path gone", "gone: no such file"),
         ("--result-filename .", "is a folder"),
+        ("--pushgateway http://me:secret@127.0.0.1:1", "--pushgateway must look like"),
         ("--job", "for a deployment"),
         ("-o json --metrics-file -", "both want standard output"),
     ],

@@ -3,14 +3,18 @@
 import json
 import signal
 import subprocess
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from gpufleet.load.runner import Subject, run_load_test
+from gpufleet.load.runner import Subject, measure, run_load_test
 from gpufleet.load.server import Server, bearer
 from gpufleet.load.summary import summarise
+from gpufleet.load.worker.run import Run
+from gpufleet.load.worker.task import Row, Target, Task
 from gpufleet.model.errors import FleetError, InputError
 from gpufleet.spec.loadtest import LoadTest
 from tests import standin
@@ -128,6 +132,26 @@ def test_a_worker_that_dies_is_an_error_and_not_a_smaller_result(engine):
     engine.fault(hang=True)
     with pytest.raises(FleetError, match="load worker 1: it ended without a result"):
         run(engine, progress=lambda *_: worker_process().kill())
+
+
+@pytest.mark.parametrize("reason", [TimeoutError, KeyboardInterrupt])
+def test_a_caller_in_another_thread_can_cancel_and_no_worker_is_left(engine, reason):
+    def tick():
+        workers.append(worker_process())
+        raise reason
+
+    workers, test = [], LoadTest(name="t", input_len=8, concurrency=1, duration="1m")
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(measure, test, Subject(servers=[server(engine)]), tick)
+    assert isinstance(call.exception(), reason)
+    assert not workers[0].is_running()
+
+
+def test_failed_requests_count_against_an_objective(engine):
+    engine.fault(stream_fault="error", fault_every=3)
+    result = run(engine, slo={"ttftP50Ms": 1e6, "ttftP99Ms": 1e6})
+    assert result.missed_objectives == ["ttftP99Ms cannot hold, because 2 of 6 requests failed"]
+    assert result.slo_met is False
 
 
 def test_an_open_loop_keeps_its_schedule_when_the_server_falls_behind(new_engine):
@@ -272,3 +296,20 @@ def test_a_bad_data_set_is_refused_with_its_place(engine, tmp_path, dataset, con
     (path := tmp_path / "file").write_bytes(content)
     with pytest.raises(InputError, match=message):
         run(engine, dataset=dataset, dataset_path=str(path))
+
+
+def test_tokens_do_not_gather_while_a_request_is_going_out(engine, monkeypatch):
+    # A request this large leaves in many parts, as a handshake over a real network does.
+    target = Target(f"{engine.url}/v1/completions", "standin/model", {}, False)
+    load = {"count": 1, "duration": None, "concurrency": 1, "rate": None, "burstiness": None, "seed": 0}
+    rest = {"itl_sample": 1, "stall_timeout": 60, "detailed": False}
+    one = Run(Task([target], False, {"user": "x" * (8 << 20)}, [Row("Hi", 1, 2)], **load, **rest))
+    one._gather, unsent_at_a_pause = 0.01, []
+    streams = one._traffic.streams.values()
+    monkeypatch.setattr(
+        time, "sleep", lambda _: unsent_at_a_pause.extend(len(x.connection.unsent) for x in streams)
+    )
+    report = one.run(threading.Event(), lambda *_: None)
+    monkeypatch.undo()
+    assert len(report.columns["start"]) == 1
+    assert not any(unsent_at_a_pause)

@@ -78,6 +78,11 @@ def cache(queries, hits, prefix=""):
     )
 
 
+def test_a_histogram_bucket_holds_the_samples_up_to_and_at_its_bound():
+    latency = Distribution.of_samples([0.3, 0.1, 0.2, 0.2])
+    assert [latency.count_up_to(bound) for bound in (0.05, 0.2, 0.25, 9)] == [0, 3, 3, 4]
+
+
 def test_the_hit_ratio_is_over_all_servers_under_old_and_new_names():
     stats = ServerStats.between(
         [cache(10, 10), cache(0, 0, "gpu_")], [cache(110, 10), cache(300, 100, "gpu_")]

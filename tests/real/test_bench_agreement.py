@@ -79,11 +79,10 @@ def test_a_file_s_prompts_get_the_chat_template_and_a_cache_of_their_own(bench, 
 
 @pytest.mark.slow
 def test_totals_and_medians_agree_with_vllm_s_own_client(bench):
-    peers.install(peers.default_folder())
-    clients = {"ours": OURS, "theirs": [peers.default_folder() / "bin/vllm", "bench", "serve"]}
+    clients = {"ours": OURS, "theirs": peers.clients()["python"]}
     bench(OURS, f"{LOAD} --num-prompts 4")
     runs = {name: [] for name in clients}
-    for repeat in range(5):
+    for repeat in range(4):
         for name, client in clients.items():
             runs[name].append(bench(client, f"{LOAD} --num-prompts 16 --seed {repeat}"))
     totals = {

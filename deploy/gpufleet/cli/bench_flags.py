@@ -144,6 +144,7 @@ def _result_flags(add: Callable[..., object]) -> None:
     add("--goodput", nargs="+", action="extend", type=_limit, metavar="KEY:MS", help="for ttft, tpot or e2el")
     add("--gpus", type=_whole(1, 10**6), metavar="N", help="GPUs behind a URL, for the throughput of each")
     add("--metrics-file", metavar="FILE", help="write Prometheus metrics; - is standard output")
+    add("--pushgateway", metavar="URL", help="send those metrics to a Prometheus Pushgateway")
     add("--save-result", action="store_true", help="write the result to a JSON file")
     add("--append-result", action="store_true", help="add it to that file as one more line")
     add("--save-detailed", action="store_true", help="include every request's times, text and error")

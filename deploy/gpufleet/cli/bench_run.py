@@ -12,7 +12,7 @@ from gpufleet.cli.bench_files import ResultFiles, check_writable, write_metrics
 from gpufleet.cli.bench_progress import BenchProgress
 from gpufleet.cli.bench_table import table
 from gpufleet.cli.console import err, notice, print_json
-from gpufleet.load.exposition import exposition
+from gpufleet.load.exposition import exposition, push
 from gpufleet.load.result import Result
 from gpufleet.load.runner import Subject, run_load_test
 from gpufleet.load.summary import summarise
@@ -51,6 +51,8 @@ def run(arguments: Sequence[str]) -> ExitCode:
                 print(exposition(results, labels), end="")
             elif results and flags.metrics_file:
                 write_metrics(Path(flags.metrics_file), exposition(results, labels))
+            if results and flags.pushgateway:
+                push(flags.pushgateway, results, labels)
     if results[-1].interrupted:
         return ExitCode.INTERRUPTED
     bad = any(one.failures or one.invalid_reasons or one.missed_objectives for one in results)
@@ -77,6 +79,8 @@ def _check(flags: argparse.Namespace) -> None:
         )
     if flags.metrics_file not in (None, "-"):
         check_writable(Path(flags.metrics_file))
+    if flags.pushgateway is not None:
+        flags.pushgateway = bench_url.checked_url(flags.pushgateway, "--pushgateway")
     for name in filter(vars(flags).get, bench_flags.TOKENIZER_FLAGS):
         notice("note", f"--{name.replace('_', '-')} has no effect: the server's tokenizer is used", "yellow")
 

@@ -13,7 +13,7 @@ from gpufleet.model.errors import InputError
 def server_of(flags: argparse.Namespace) -> Server:
     host = flags.host or "127.0.0.1"
     address = f"[{host}]" if ":" in host and "[" not in host else host
-    base = _checked(flags.base_url or f"http://{address}:{flags.port or 8000}").rstrip("/")
+    base = checked_url(flags.base_url or f"http://{address}:{flags.port or 8000}", "the server's address")
     root, path = base.removesuffix("/v1"), flags.endpoint
     if path and not re.fullmatch(r"/[!-~]*", path):
         raise InputError("--endpoint must be a path such as /v1/completions")
@@ -42,13 +42,13 @@ def wait_until_ready(server: Server, seconds: float) -> None:
         time.sleep(0.5)
 
 
-def _checked(url: str) -> str:
+def checked_url(url: str, what: str) -> str:
     try:
         parts = urlsplit(url)
         plain = re.fullmatch(r"[!-~]+", url) and not re.search("[@?#]", url) and parts.port != 0
         if plain and parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna"):
-            return url
+            return url.rstrip("/")
     except ValueError:
         pass
     # The URL is not quoted, since it may hold a password.
-    raise InputError("the server's address must look like http://HOST:PORT, with no password or query")
+    raise InputError(f"{what} must look like http://HOST:PORT, with no password or query")

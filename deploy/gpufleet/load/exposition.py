@@ -1,12 +1,16 @@
 """Results as Prometheus metrics. What was not measured has no series."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from http.client import HTTPException
 
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import CollectorRegistry, Metric, generate_latest, push_to_gateway
 from prometheus_client.registry import Collector
 
 from gpufleet.load.result import Result
+from gpufleet.load.worker.failure import excerpt
+from gpufleet.model.errors import FleetError
 
+_PUSH_SECONDS = 15
 _GAUGES = {
     "valid": "1 if the run was whole and the client kept up, else 0.",
     "slo_met": "1 if the run was valid and kept every limit of its LoadTest's slo, else 0.",
@@ -80,9 +84,22 @@ class ResultCollector(Collector):
 
 
 def exposition(results: Sequence[Result], labels: Mapping[str, str]) -> str:
+    return generate_latest(_registry(results, labels)).decode()
+
+
+def push(url: str, results: Sequence[Result], labels: Mapping[str, str]) -> None:
+    """Replace what a Pushgateway holds for this model and these labels."""
+    group = {**labels, "model": results[0].servers[0].model}
+    try:
+        push_to_gateway(url, "gpufleet_bench", _registry(results, labels), group, _PUSH_SECONDS)
+    except (OSError, HTTPException) as error:
+        raise FleetError(f"cannot push the metrics to {url}: {excerpt(str(error).encode())}") from error
+
+
+def _registry(results: Sequence[Result], labels: Mapping[str, str]) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(ResultCollector(results, labels))
-    return generate_latest(registry).decode()
+    return registry
 
 
 def _gauge_values(result: Result) -> dict[str, float | None]:

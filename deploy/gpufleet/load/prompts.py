@@ -2,7 +2,9 @@
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from gpufleet.spec.loadtest import LoadTest
 _RANDOM_OUTPUT_LEN = 128
 _CUSTOM_OUTPUT_LEN = 256
 _MAX_ROWS = 20_000
+_TOKENIZED_AT_ONCE = 16
 _LEAD = "The"
 _COMMON_WORDS = (
     "the of and to in is that for it as was with be by on not he this are or his from at which but have an "
@@ -38,8 +41,10 @@ def prepare(
     entries = datasets.read_sharegpt(path) if test.dataset == "sharegpt" else datasets.read_jsonl(path)
     if test.shuffle:
         random.Random(seed).shuffle(entries)
-    measure = _sharegpt_rows if test.dataset == "sharegpt" else _custom_rows
-    rows = list(islice(measure(test, server, entries), min(count or _MAX_ROWS, _MAX_ROWS)))
+    measure = partial(_sharegpt_row if test.dataset == "sharegpt" else _custom_row, test, server)
+    rows = list(islice(_measured(entries, measure), min(count or _MAX_ROWS, _MAX_ROWS)))
+    if len(rows) == _MAX_ROWS < min(len(entries), count or math.inf):
+        notes.append(f"only {_MAX_ROWS} prompts of {path} were used, over and over")
     if not rows:
         raise InputError(f"{path}: no conversation has a prompt of 4 to 1024 tokens and fits in 2048")
     return rows
@@ -68,27 +73,33 @@ def _bounds(length: int, ratio: float) -> list[int]:
     return [max(1, math.floor(length * (1 - ratio))), max(1, math.ceil(length * (1 + ratio)))]
 
 
-def _sharegpt_rows(test: LoadTest, server: Server, entries: list[datasets.Entry]) -> Iterator[Row]:
-    """The conversations that vLLM would keep."""
-    for entry in entries:
-        input_len = _length(server, entry.prompt)
-        output_len = test.output_len or _length(server, entry.answer)
-        if 4 <= input_len <= 1024 and input_len + output_len <= 2048 and (test.output_len or output_len >= 4):
-            yield Row(entry.prompt, input_len, output_len)
+def _measured(
+    entries: list[datasets.Entry], measure: Callable[[datasets.Entry], Row | None]
+) -> Iterator[Row]:
+    """Each entry costs a round trip or two to the server, so several are measured at once."""
+    with ThreadPoolExecutor(_TOKENIZED_AT_ONCE) as pool:
+        for start in range(0, len(entries), _TOKENIZED_AT_ONCE):
+            yield from filter(None, pool.map(measure, entries[start : start + _TOKENIZED_AT_ONCE]))
 
 
-def _custom_rows(test: LoadTest, server: Server, entries: list[datasets.Entry]) -> Iterator[Row]:
-    for entry in entries:
-        output_len = test.output_len or entry.output_tokens or _CUSTOM_OUTPUT_LEN
-        if test.backend == "openai-chat" or test.skip_chat_template:
-            yield Row(entry.prompt, len(tokenizer.encode(server, entry.prompt) or []), output_len)
-        elif tokens := tokenizer.encode_as_chat(server, entry.prompt):
-            yield Row(tokens, len(tokens), output_len)
-        else:
-            raise FleetError(
-                f"{server.name} did not apply a chat template at /tokenize; "
-                "pass --skip-chat-template or --backend openai-chat"
-            )
+def _sharegpt_row(test: LoadTest, server: Server, entry: datasets.Entry) -> Row | None:
+    """None for a conversation that vLLM would leave out."""
+    input_len = _length(server, entry.prompt)
+    output_len = test.output_len or _length(server, entry.answer)
+    kept = 4 <= input_len <= 1024 and input_len + output_len <= 2048 and (test.output_len or output_len >= 4)
+    return Row(entry.prompt, input_len, output_len) if kept else None
+
+
+def _custom_row(test: LoadTest, server: Server, entry: datasets.Entry) -> Row:
+    output_len = test.output_len or entry.output_tokens or _CUSTOM_OUTPUT_LEN
+    if test.backend == "openai-chat" or test.skip_chat_template:
+        return Row(entry.prompt, len(tokenizer.encode(server, entry.prompt) or []), output_len)
+    if tokens := tokenizer.encode_as_chat(server, entry.prompt):
+        return Row(tokens, len(tokens), output_len)
+    raise FleetError(
+        f"{server.name} did not apply a chat template at /tokenize; "
+        "pass --skip-chat-template or --backend openai-chat"
+    )
 
 
 def _length(server: Server, text: str) -> int:

@@ -168,13 +168,16 @@ class Result:
 
     @property
     def missed_objectives(self) -> list[str]:
-        missed = []
+        missed, failed = [], self.failures.total()
+        sent = failed + len(self.samples)
         for name, metric, percentile, limit in objectives(self.test):
             measured = self.latencies[metric].percentile(percentile) * 1000
             if not self.latencies[metric].count:
                 missed.append(f"{name} was not measured")
             elif measured > limit:
                 missed.append(f"{name} is {measured:.1f}, over its limit of {limit:g}")
+            elif 100 * failed > (100 - percentile) * sent:  # a request that failed kept no limit
+                missed.append(f"{name} cannot hold, because {failed} of {sent} requests failed")
         return missed
 
     @property

@@ -37,10 +37,11 @@ class _Message(msgspec.Struct):
 
 class _Process:
     def __init__(self) -> None:
-        # In a session of its own, so that Ctrl-C reaches only us and the worker can still report.
+        # In a group of its own, so that Ctrl-C reaches only us and the worker can still report. Not in
+        # a session of its own, where Linux would schedule it apart and ignore `nice`.
         command = [sys.executable, "-P", "-m", "gpufleet.load.worker"]
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
         )
         assert self._process.stdin
         assert self._process.stdout

@@ -59,10 +59,12 @@ class Run:
                 break
             before = traffic.now()
             wait = 0.0 if traffic.ended else wait
-            if self._gather:
+            # A request that is still going out cannot wait: the pause would count towards its TTFT.
+            gathering = self._gather and not traffic.sending
+            if gathering:
                 wait = max(0.0, min(wait, self._gather - (before - woke_at)))
                 time.sleep(wait)
-            ready = traffic.wait(0.0 if self._gather else wait)
+            ready = traffic.wait(0.0 if gathering else wait)
             woke_at = traffic.now()
             waited = min(woke_at - before, wait + _TIMER_SLACK_SECONDS)
             traffic.read(ready)

@@ -24,6 +24,7 @@ class Traffic:
         self.streams: dict[int, Stream] = {}
         self.ended: list[Ended] = []
         self.kernel_stamps = False
+        self.sending: set[int] = set()  # the connections whose request has not all gone out
         self._addresses = addresses
         self._idle: list[deque[Connection]] = [deque() for _ in addresses]
         self._has_epoll = hasattr(select, "epoll")
@@ -123,6 +124,10 @@ class Traffic:
     def _send(self, connection: Connection, data: bytes = b"") -> None:
         was_blocked = bool(connection.unsent)
         connection.send(data)
+        if connection.unsent or (connection.tls and connection.tls.waiting):
+            self.sending.add(connection.fd)
+        else:
+            self.sending.discard(connection.fd)
         if bool(connection.unsent) != was_blocked:
             self._poller.modify(connection.fd, select.POLLIN | (select.POLLOUT if connection.unsent else 0))
 
@@ -141,6 +146,7 @@ class Traffic:
 
     def _release(self, connection: Connection, keep_for: int | None) -> None:
         del self.streams[connection.fd]
+        self.sending.discard(connection.fd)
         self._shortcuts.pop(connection.fd, None)
         self._poller.unregister(connection.fd)
         if keep_for is None or connection.unsent:
