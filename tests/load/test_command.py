@@ -132,7 +132,7 @@ def test_a_load_test_gives_a_result_for_each_level_and_flags_override_it(bench):
         ("--dataset-name sharegpt", "needs a file"),
         ("--dataset-name custom --dataset-path gone", "gone: no such file"),
         ("--result-filename .", "is a folder"),
-        ("--pushgateway http://me:secret@127.0.0.1:1", "--pushgateway must look like"),
+        ("--pushgateway http://me:secret@127.0.0.1:1", "--pushgateway: expected a URL"),
         ("--job", "for a deployment"),
         ("-o json --metrics-file -", "both want standard output"),
     ],

@@ -70,7 +70,9 @@ def _parser() -> _Parser:
     )
     parser.add_argument("paths", nargs="*", metavar="PATH", help="documents: a file, a folder or -")
     _deployment_flags(parser.add_argument_group("a deployment").add_argument)
-    _server_flags(parser.add_argument_group("a URL (its key is read from OPENAI_API_KEY)").add_argument)
+    _server_flags(
+        parser.add_argument_group("a URL (its key is read from OPENAI_API_KEY or VLLM_API_KEY)").add_argument
+    )
     _prompt_flags(parser.add_argument_group("prompts").add_argument)
     _load_flags(parser.add_argument_group("load").add_argument)
     _result_flags(parser.add_argument_group("results").add_argument)

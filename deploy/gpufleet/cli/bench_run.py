@@ -12,6 +12,7 @@ from gpufleet.cli.bench_files import ResultFiles, check_writable, write_metrics
 from gpufleet.cli.bench_progress import BenchProgress
 from gpufleet.cli.bench_table import table
 from gpufleet.cli.console import err, notice, print_json
+from gpufleet.health.address import root_url
 from gpufleet.load.exposition import exposition, push
 from gpufleet.load.result import Result
 from gpufleet.load.runner import Subject, run_load_test
@@ -80,7 +81,7 @@ def _check(flags: argparse.Namespace) -> None:
     if flags.metrics_file not in (None, "-"):
         check_writable(Path(flags.metrics_file))
     if flags.pushgateway is not None:
-        flags.pushgateway = bench_url.checked_url(flags.pushgateway, "--pushgateway")
+        flags.pushgateway = root_url(flags.pushgateway, "--pushgateway")
     for name in filter(vars(flags).get, bench_flags.TOKENIZER_FLAGS):
         notice("note", f"--{name.replace('_', '-')} has no effect: the server's tokenizer is used", "yellow")
 

@@ -4,8 +4,8 @@ import argparse
 import os
 import re
 import time
-from urllib.parse import urlsplit
 
+from gpufleet.health.address import default_key, root_url
 from gpufleet.load.server import Server, UnreachableError, bearer
 from gpufleet.model.errors import InputError
 
@@ -13,7 +13,9 @@ from gpufleet.model.errors import InputError
 def server_of(flags: argparse.Namespace) -> Server:
     host = flags.host or "127.0.0.1"
     address = f"[{host}]" if ":" in host and "[" not in host else host
-    base = checked_url(flags.base_url or f"http://{address}:{flags.port or 8000}", "the server's address")
+    base = (flags.base_url or f"{address}:{flags.port or 8000}").rstrip("/")
+    root_url(base, "the server's address")  # only to refuse a bad one: a gateway's own path must stay
+    base = base if "://" in base else f"http://{base}"
     root, path = base.removesuffix("/v1"), flags.endpoint
     if path and not re.fullmatch(r"/[!-~]*", path):
         raise InputError("--endpoint must be a path such as /v1/completions")
@@ -25,7 +27,7 @@ def server_of(flags: argparse.Namespace) -> Server:
         name=root,
         model=flags.served_model_name or flags.model or "",
         path=path,
-        headers={**bearer(os.environ.get("OPENAI_API_KEY")), **given},
+        headers={**bearer(os.environ.get("OPENAI_API_KEY") or default_key()), **given},
         insecure=flags.insecure,
     )
 
@@ -40,15 +42,3 @@ def wait_until_ready(server: Server, seconds: float) -> None:
         except UnreachableError:
             pass
         time.sleep(0.5)
-
-
-def checked_url(url: str, what: str) -> str:
-    try:
-        parts = urlsplit(url)
-        plain = re.fullmatch(r"[!-~]+", url) and not re.search("[@?#]", url) and parts.port != 0
-        if plain and parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna"):
-            return url.rstrip("/")
-    except ValueError:
-        pass
-    # The URL is not quoted, since it may hold a password.
-    raise InputError(f"{what} must look like http://HOST:PORT, with no password or query")
