@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpufleet import __version__
-from gpufleet.cli import bench, changes, check, documents, render, starting, watching
+from gpufleet.cli import bench, changes, check, documents, importing, render, starting, sweeping, watching
 from gpufleet.cli.console import err, error
 from gpufleet.model.errors import FleetError
 from gpufleet.spec.problems import DocumentError
@@ -33,8 +33,10 @@ for command in (
     changes.drain,
     changes.undrain,
     documents.export,
+    sweeping.sweep,
 ):
     app.command()(command)
+app.command("import")(importing.import_)
 bench.register(app)
 
 

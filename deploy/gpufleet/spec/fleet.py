@@ -18,8 +18,9 @@ from gpufleet.spec.objects import ModelDeployment, ModelProfile, Pool
 from gpufleet.spec.problems import DocumentError, FieldPath, Problem, problem_at, suggest
 from gpufleet.spec.schema import KINDS
 from gpufleet.spec.sources import read_documents
+from gpufleet.spec.sweep import Sweep, normalise_sweep
 
-Document = ModelProfile | HostProfile | Pool | ModelDeployment | LoadTest
+Document = ModelProfile | HostProfile | Pool | ModelDeployment | LoadTest | Sweep
 D = TypeVar("D", bound=Document)
 ByKind = dict[str, dict[str, Map]]
 
@@ -40,6 +41,7 @@ class Fleet:
     pools: dict[str, Pool]
     deployments: dict[str, ModelDeployment]
     load_tests: dict[str, LoadTest]
+    sweeps: dict[str, Sweep]
     sources: ByKind
     extended: Collection[tuple[str, str | None]]  # the kind and name of each base
 
@@ -82,6 +84,7 @@ def load_fleet(paths: Sequence[str], hardware: Collection[str], problems: list[P
         pools=_build(Pool, usable),
         deployments=_build(ModelDeployment, usable),
         load_tests=_build(LoadTest, usable),
+        sweeps=_build(Sweep, usable),
         sources=merged,
         extended=extended,
     )
@@ -108,6 +111,8 @@ def _index(paths: Sequence[str], problems: list[Problem]) -> ByKind:
             written[kind][name] = document
             if kind == "ModelProfile":
                 problems += normalise_profile(document.section("spec"))
+            elif kind == "Sweep":
+                problems += normalise_sweep(document.section("spec"))
     return written
 
 

@@ -41,10 +41,12 @@ class _Node(NamedTuple):
     spelling: str | None = None
 
 
-def read_yaml(text: str, file: str, problems: list[Problem]) -> list[tuple[Any, Position]]:
+def read_yaml(
+    text: str, file: str, problems: list[Problem], max_size: int = MAX_DOCUMENT_SIZE
+) -> list[tuple[Any, Position]]:
     """Each document of a file that is not empty. Raises DocumentError where reading cannot go on."""
     try:
-        return list(_Reader(text, file, problems).documents())
+        return list(_Reader(text, file, problems, max_size).documents())
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 0
         message = " ".join(filter(None, ["not valid YAML:", error.problem, error.context]))
@@ -64,9 +66,10 @@ def _pasted_in(text: str, file: str, line: int) -> Problem | None:
 
 
 class _Reader:
-    def __init__(self, text: str, file: str, problems: list[Problem]) -> None:
+    def __init__(self, text: str, file: str, problems: list[Problem], max_size: int) -> None:
         self._events: Iterator[Any] = yaml.parse(text, Loader=yaml.CSafeLoader)
         self._file = file
+        self._max_size = max_size
         self._problems = problems
         self._anchors: dict[str, _Node] = {}
         self._document_size = 0
@@ -149,8 +152,8 @@ class _Reader:
         self._file_size += size
         if depth > MAX_DEPTH:
             raise self._fatal(event, f"nested more than {MAX_DEPTH} levels deep")
-        if self._document_size > MAX_DOCUMENT_SIZE:
-            limit = MAX_DOCUMENT_SIZE // 1024
+        if self._document_size > self._max_size:
+            limit = self._max_size // 1024
             raise self._fatal(event, f"the document is larger than {limit} KiB with its aliases expanded")
         if self._file_size > 2 * MAX_FILE_BYTES:
             raise self._fatal(event, "the file is too large with its aliases expanded; use extends")

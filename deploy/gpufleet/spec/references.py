@@ -15,6 +15,7 @@ _REFERENCES = {
         "rollout.gates.loadTest": "LoadTest",
     },
     "Pool": {"hostProfile": "HostProfile"},
+    "Sweep": {"profiles": "ModelProfile", "pool": "Pool", "loadTest": "LoadTest"},
 }
 
 
@@ -22,8 +23,17 @@ def references_of(kind: str, document: Map) -> Iterator[tuple[FieldPath, str, st
     """Each field that names a document, with that document's kind and name."""
     for field, target in _REFERENCES.get(kind, {}).items():
         *parents, key = path = ("spec", *field.split("."))
-        if isinstance(name := functools.reduce(Map.section, parents, document).get(key), str):
-            yield path, target, name
+        yield from _names(path, target, functools.reduce(Map.section, parents, document).get(key))
+    for index, exclusion in document.section("spec").sections("exclude"):
+        for key, target in (("profile", "ModelProfile"), ("loadTest", "LoadTest")):
+            yield from _names(("spec", "exclude", index, key), target, exclusion.get(key))
+
+
+def _names(path: FieldPath, target: str, value: object) -> Iterator[tuple[FieldPath, str, str]]:
+    if isinstance(value, str):
+        yield path, target, value
+    elif isinstance(value, list):
+        yield from (((*path, i), target, name) for i, name in enumerate(value) if isinstance(name, str))
 
 
 def dangling_references(kind: str, document: Map, names: Mapping[str, Collection[str]]) -> Iterator[Problem]:
@@ -45,6 +55,7 @@ def _hardware_names(spec: Map) -> Iterator[tuple[FieldPath, object]]:
         yield ("replicas", name), name
     matches: list[tuple[FieldPath, Map]] = [(("requires",), spec.section("requires"))]
     matches += [(("overrides", i, "when"), item.section("when")) for i, item in spec.sections("overrides")]
+    matches += [(("exclude", i), item) for i, item in spec.sections("exclude")]
     for path, match in matches:
         names = match.get("gpu")
         yield from (((*path, "gpu"), each) for each in (names if isinstance(names, list) else [names]))

@@ -17,7 +17,7 @@ import referencing.jsonschema
 from gpufleet.spec.located import Map
 from gpufleet.spec.problems import FieldPath, Problem, nearest, suggest
 
-KINDS = ("ModelProfile", "HostProfile", "Pool", "ModelDeployment", "LoadTest")
+KINDS = ("ModelProfile", "HostProfile", "Pool", "ModelDeployment", "LoadTest", "Sweep")
 
 _TYPE_NAMES = {
     "array": "a list",

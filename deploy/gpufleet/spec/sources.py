@@ -27,7 +27,7 @@ def read_documents(paths: Sequence[str], problems: list[Problem]) -> Iterator[tu
             seen.add(file.resolve())
             name = STDIN if path == "-" else str(file)
             try:
-                text = _read_text(name)
+                text = read_text(name)
                 if not in_folder or _LOOKS_LIKE_OURS.search(text):
                     yield from read_yaml(text, name, problems)
             except DocumentError as error:
@@ -44,7 +44,7 @@ def _files_under(folder: Path) -> list[Path]:
     )
 
 
-def _read_text(name: str) -> str:
+def read_text(name: str) -> str:
     try:
         with sys.stdin.buffer if name == STDIN else Path(name).open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)

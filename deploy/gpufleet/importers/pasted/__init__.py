@@ -1,0 +1,1 @@
+"""Commands as people paste them, alone or within prose."""

@@ -1,0 +1,1 @@
+"""vllm-project/recipes: its YAML sources and its published JSON."""
