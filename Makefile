@@ -8,7 +8,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # One download of vLLM then serves the demo and every suite.
 export UV_CACHE_DIR ?= $(HOME)/.cache/uv
 
-.PHONY: demo demo-stop test lint test-real test-lab test-slow
+.PHONY: demo demo-stop test lint test-real test-lab test-slow benchmarks
 
 demo:
 	@echo "The first run downloads about 3.5 GB (vLLM, PyTorch and a 270 MB model) and takes 7 GB of disk."
@@ -46,6 +46,10 @@ test-slow: .venv/installed-dev
 	$(BIN)/python -m tests.real.cpu_vllm
 	$(BIN)/pytest tests/real -m slow --timeout 1800
 	$(BIN)/python -m tests.lab -m slow
+
+# gpufleet bench beside vLLM's two clients. It takes about 15 minutes, and wants idle cores.
+benchmarks: .venv/installed-dev
+	$(BIN)/python -m benchmarks.clients
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
