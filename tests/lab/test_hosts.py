@@ -239,7 +239,8 @@ def test_a_site_with_no_internet_builds_its_environment_from_mirrors(gpufleet, s
     gpufleet.apply(*fleet("vllm==1.0"))
     replica = gpufleet.replicas(code=0)["chat-0"]
     launch = launch_of(replica)
-    assert (launch["argv"][-2:], launch["env"]["HF_ENDPOINT"]) == (["--revision", "a" * 40], mirror)
+    revision = launch["argv"][launch["argv"].index("--revision") + 1]
+    assert (revision, launch["env"]["HF_ENDPOINT"]) == ("a" * 40, mirror)
     assert "could not install vllm==2.0" in gpufleet.apply(*fleet("vllm==2.0"), code=1)
     assert launch_of(replica)["pid"] == launch["pid"]
 
