@@ -4,14 +4,13 @@ import sys
 
 from gpufleet.engine.failures import explain_exit
 from tests import standin
-from tests.cli.conftest import gpufleet, through_ansible  # noqa: F401
 from tests.running import eventually, launch_of
 
 LOCK = "/root/.aiter/build/lock_module_rmsnorm"
 WAITING = f"[aiter] waiting for baton release at {LOCK}"
 
 
-def test_the_launcher_replaces_a_hung_engine(gpufleet):  # noqa: F811
+def test_the_launcher_replaces_a_hung_engine(gpufleet):
     gpufleet.apply(*gpufleet.fleet(env={"GPUFLEET_HANG_SECONDS": 3}))
     replica = gpufleet.replicas()["chat-0"]
     frozen = launch_of(replica)["pid"]
@@ -20,7 +19,7 @@ def test_the_launcher_replaces_a_hung_engine(gpufleet):  # noqa: F811
     assert "the engine made no token in 3 s, and was killed" in gpufleet("logs")
 
 
-def test_a_start_that_stalls_on_a_compile_lock_names_it(gpufleet):  # noqa: F811
+def test_a_start_that_stalls_on_a_compile_lock_names_it(gpufleet):
     script = f"import time\nfor _ in range(300): print({WAITING!r}); time.sleep(0.2)"
     model, *rest = gpufleet.fleet()
     model["spec"] |= {"startTimeout": "2s", "engine": {"command": [sys.executable, "-c", script]}}

@@ -6,7 +6,18 @@ from typing import Annotated
 import typer
 
 from gpufleet import __version__
-from gpufleet.cli import bench, changes, check, documents, importing, render, starting, sweeping, watching
+from gpufleet.cli import (
+    bench,
+    changes,
+    check,
+    controller,
+    documents,
+    importing,
+    render,
+    starting,
+    sweeping,
+    watching,
+)
 from gpufleet.cli.console import err, error
 from gpufleet.model.errors import FleetError
 from gpufleet.spec.problems import DocumentError
@@ -28,6 +39,7 @@ for command in (
     watching.status,
     watching.logs,
     check.check,
+    controller.controller,
     changes.destroy,
     watching.facts,
     changes.drain,

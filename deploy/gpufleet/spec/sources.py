@@ -1,5 +1,6 @@
 """Finds and reads the files that the paths on a command line name."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,7 @@ def read_documents(paths: Sequence[str], problems: list[Problem]) -> Iterator[tu
     seen: set[Path] = set()
     for path in paths:
         in_folder = Path(path).is_dir()
-        for file in _files_under(Path(path)) if in_folder else [Path(path)]:
+        for file in files_of(Path(path)):
             if file.resolve() in seen:
                 continue
             seen.add(file.resolve())
@@ -34,14 +35,15 @@ def read_documents(paths: Sequence[str], problems: list[Problem]) -> Iterator[tu
                 problems += error.problems
 
 
-def _files_under(folder: Path) -> list[Path]:
-    return sorted(
-        file
-        for file in folder.rglob("*")
-        if file.suffix.lower() in _SUFFIXES
-        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-        and not file.is_dir()
-    )
+def files_of(path: Path) -> list[Path]:
+    """Hidden folders are not even entered: the controller asks every few seconds, and .git is large."""
+    if not path.is_dir():
+        return [path]
+    files = []
+    for folder, subfolders, names in os.walk(path):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        files += [Path(folder, name) for name in names if not name.startswith(".")]
+    return sorted(file for file in files if file.suffix.lower() in _SUFFIXES)
 
 
 def read_text(name: str) -> str:

@@ -1,0 +1,1 @@
+"""`apply` in a loop, with probes, repairs, load tests and metrics."""

@@ -1,0 +1,1 @@
+from tests.cli.conftest import gpufleet, through_ansible  # noqa: F401
