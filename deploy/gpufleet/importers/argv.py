@@ -13,6 +13,7 @@ from gpufleet.spec.flags import flag_name
 
 # Stands in a word for what only running the input would tell: an unset variable, a command's output.
 UNKNOWN = "\0"
+MAX_SETTINGS = 1000  # flags, or variables, of one command
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=|$)", re.ASCII)
 _SWITCH = re.compile(
@@ -50,7 +51,9 @@ def split_flags(words: Iterable[str]) -> tuple[list[str], list[Flag]]:
 def args_of(flags: Iterable[Flag], draft: Draft) -> dict[str, Any]:
     """A profile's `args`. The last of a repeated flag wins, whichever way each is spelled."""
     args: dict[str, Any] = {}
-    for name, written in flags:
+    for count, (name, written) in enumerate(flags):
+        if max(count, len(written)) >= MAX_SETTINGS:
+            raise draft.error(f"a command has more than {MAX_SETTINGS} flags, or values of one flag")
         values = [value for value in written if value != UNKNOWN]
         if name not in SECRET_FLAGS and ((written and not values) or UNKNOWN in "".join(values)):
             draft.note(f"--{name} is left out: the text does not give its value")

@@ -10,6 +10,7 @@ from gpufleet.importers.draft import Choices, Draft
 from gpufleet.importers.inferencex import import_inferencex
 from gpufleet.importers.mad import import_mad
 from gpufleet.importers.pasted.commands import NoCommandError, import_pasted
+from gpufleet.importers.pasted.prose import LAUNCH
 from gpufleet.importers.recipes.published import import_published
 from gpufleet.importers.recipes.source import import_recipe
 from gpufleet.importers.shapes import parse_yaml
@@ -42,6 +43,8 @@ def import_text(text: str, source: str, choices: Choices) -> Draft:
     """Raises InputError, and nothing else, for a text that gives no documents."""
     draft = Draft(source, choices)
     text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if fenced := re.fullmatch(r"\s*+```(?:ya?ml|json)(\n[^`]*)```\s*", text):
+        text = fenced[1]
     if "\0" in text:
         raise draft.error("not UTF-8 text; save it as UTF-8")
     if re.match(r'\s*\{\s*"', text):
@@ -91,7 +94,7 @@ def _format_of(data: Any, draft: Draft) -> _Format | None:
         return _INFERENCEX
     if data.keys() & {"apiVersion", "services"}:
         _unknown(draft)
-    return _CONFIG if is_config(data) and not re.search(r"vllm\s+serve", str(data)) else None
+    return _CONFIG if is_config(data) and not LAUNCH.search(str(data)) else None
 
 
 def _parse_json(text: str, draft: Draft) -> Any:

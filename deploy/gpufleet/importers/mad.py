@@ -59,9 +59,8 @@ class _Configuration:
 def import_mad(data: List, draft: Draft) -> None:
     configurations = _configurations(data, draft)
     if not configurations:
-        raise draft.error(
-            "nothing to import: " + (next(iter(draft.notes), None) or "--model matches no entry")
-        )
+        why = "--model matches no entry" if draft.choices.model else next(iter(draft.notes), "it has no runs")
+        raise draft.error(f"nothing to import: {why}")
     sweeps, stem = Sweeps(draft), f"mad-{Path(draft.source).stem}"
     names: dict[str, str] = {}
     served: dict[str, list[tuple[str, _Configuration]]] = {}

@@ -51,7 +51,8 @@ def read_entry(written: Map, draft: Draft) -> Entry:
     entry = {key: value for key, value in written.items() if value is not None}
     for key in entry.keys() & MAPS:
         entry[key] = {name: value for name, value in as_pyyaml_reads(entry[key]).items() if value is not None}
-    for key in entry.keys() & SPLIT:
+    entry |= {key: {} for key in MAPS if key in written and key not in entry}  # an override can empty one
+    for key in (key for key in SPLIT if key in entry):
         items = entry[key] if isinstance(entry[key], list) else [entry[key]]
         entry[key] = list(dict.fromkeys(word for item in items for word in str(item).split()))
         if key != "model" and not all(re.fullmatch(r"[0-9]{1,9}", word) for word in entry[key]):
@@ -94,7 +95,7 @@ def work_of(run: Entry, accuracy_follows: bool, draft: Draft) -> Iterator[Work]:
             draft.note(f"the {kind} runs of {run['model']} are left out: they have no {lacking[0]}")
         elif kind == "serving":
             yield from _serving(run, options, draft)
-            if _is_on(options.get("run-accuracy", accuracy_follows)):
+            if _is_on(options.get("run-accuracy", accuracy_follows or named == "all")):
                 yield _accuracy({"apply-chat-template": options.get(_ACCURACY_SWITCHES[1])}, draft)
         elif kind == "accuracy":
             yield _accuracy(options, draft)

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpufleet.engine.command import as_text
-from gpufleet.importers.argv import UNKNOWN, Flag, args_of, split_flags, typed_value
+from gpufleet.importers.argv import MAX_SETTINGS, UNKNOWN, Flag, args_of, split_flags, typed_value
 from gpufleet.importers.draft import Draft, Spec, model_stem, present
 from gpufleet.importers.secrets import SECRET_FLAGS, holds_secret, secret_variable
+from gpufleet.model.errors import InputError
 from gpufleet.spec.flags import GPU_MASKS
 from gpufleet.spec.writer import Inline
 
@@ -44,7 +45,7 @@ class Server:
         return bool(self.port or self.listen or self.secrets or self.masks or self.shm_size)
 
 
-def multi_node(draft: Draft, what: str, advice: str = "") -> Exception:
+def multi_node(draft: Draft, what: str, advice: str = "") -> InputError:
     refusal = f"{what} is multi-node, and gpufleet runs each replica on one host"
     return draft.error(f"{refusal}; {advice}" if advice else refusal)
 
@@ -59,8 +60,13 @@ def server_of(words: Sequence[str], env: Mapping[str, str], draft: Draft, model:
         draft.note(f"{len(stray)} word(s) of the command belong to no flag, and are left out")
     server = Server(_usable_model(model or found, draft))
     server.args = args_of((flag for flag in flags if flag.name != "model"), draft)
-    _sort_flags(server, draft)
-    _sort_variables(server, env, draft)
+    if len(env) > MAX_SETTINGS:
+        raise draft.error(f"a server has more than {MAX_SETTINGS} variables")
+    secrets = [value for flag in flags if flag.name in SECRET_FLAGS for value in flag.values]
+    secrets += [value for name, value in env.items() if secret_variable(name, value)]
+    _require_plain_server(server.args, draft)
+    _sort_flags(server, secrets, draft)
+    _sort_variables(server, env, secrets, draft)
     return server
 
 
@@ -109,7 +115,7 @@ def note_deployment_part(server: Server, draft: Draft) -> None:
 
 def _local_pool(server: Server, profile: str, draft: Draft) -> str:
     draft.note("the deployment runs on this machine; give --pool to name a Pool of your own")
-    runtime = server.runtime or ("podman" if server.image else "process")
+    runtime = (server.runtime or "podman") if server.image else "process"
     return draft.add("Pool", profile, {"local": Inline(runtime=runtime)}, suffix="local")
 
 
@@ -121,7 +127,7 @@ def _model_after_flags(flags: list[Flag]) -> str | None:
 
 
 def _usable_model(model: str | None, draft: Draft) -> str:
-    if not model or UNKNOWN in model:
+    if not model or UNKNOWN in model or model in ("...", "\u2026"):
         raise draft.error("the text does not say which model to serve; give it with --model")
     if model.startswith((".", "~")):
         raise draft.error(f"the model {model} is a relative path; give its absolute path with --model")
@@ -130,11 +136,16 @@ def _usable_model(model: str | None, draft: Draft) -> str:
     return model
 
 
-def _sort_flags(server: Server, draft: Draft) -> None:
-    args = server.args
+def _require_plain_server(args: Spec, draft: Draft) -> None:
     local_copies = args.get("data-parallel-size-local", args.get("data-parallel-size"))
     if args.get("nnodes", 1) != 1 or args.get("headless") or local_copies != args.get("data-parallel-size"):
         raise multi_node(draft, "the command")
+    if args.get("omni"):
+        raise draft.error("--omni needs vLLM-Omni, which gpufleet does not run")
+
+
+def _sort_flags(server: Server, secrets: list[str], draft: Draft) -> None:
+    args = server.args
     server.secrets += [
         variable for flag, variable in SECRET_FLAGS.items() if args.pop(flag, None) is not None
     ]
@@ -150,21 +161,23 @@ def _sort_flags(server: Server, draft: Draft) -> None:
     if args.pop("uds", None):
         draft.note("--uds is left out: gpufleet serves on a TCP port")
     for name, value in list(args.items()):
-        if holds_secret(as_text(value)):
+        if holds_secret(as_text(value), secrets):
             draft.note(f"--{name} is left out: its value holds a secret")
             del args[name]
-        elif isinstance(value, str) and re.fullmatch(r"[^/\s]\S{0,200}\.(jinja2?|py|ya?ml|json)", value):
+        elif isinstance(value, str) and re.fullmatch(r"[^/\s]\S{0,200}\.(jinja2?|py|json)", value):
             draft.note(f"--{name} names the file {value}: unless the image has it, add it to `mounts`")
 
 
-def _sort_variables(server: Server, env: Mapping[str, str], draft: Draft) -> None:
+def _sort_variables(server: Server, env: Mapping[str, str], secrets: list[str], draft: Draft) -> None:
     for name, value in env.items():
-        if secret := secret_variable(name, value):
+        if name in GPU_MASKS and UNKNOWN not in value and not holds_secret(value):
+            server.masks += [f"{name}={value}"] * (value != "all")
+        elif name not in GPU_MASKS and (secret := secret_variable(name, value)):
             server.secrets += [secret] * (secret not in server.secrets)
+        elif holds_secret(value, secrets):
+            draft.note(f"{name} is left out: its value holds a secret")
         elif UNKNOWN in value:
             draft.note(f"{name} is left out: the text does not give its value")
-        elif name in GPU_MASKS:
-            server.masks += [f"{name}={value}"] * (value != "all")
         elif name == "VLLM_PORT":
             draft.note("VLLM_PORT is left out: replicas would clash on it")
         else:

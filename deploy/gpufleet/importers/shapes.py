@@ -8,18 +8,19 @@ import msgspec
 from gpufleet.importers.draft import Draft
 from gpufleet.spec.located import Map
 from gpufleet.spec.problems import Problem
-from gpufleet.spec.reader import MAX_FILE_BYTES, read_yaml
+from gpufleet.spec.reader import read_yaml
 
 T = TypeVar("T")
 Scalar = str | int | float | bool
 
+_MAX_SIZE = 2**21  # with aliases expanded; a master config is larger than any document of ours
 _YAML_1_1_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
 
 def parse_yaml(text: str, draft: Draft) -> Any:
     """The file's one document."""
     problems: list[Problem] = []
-    documents = read_yaml(text, draft.source, problems, max_size=MAX_FILE_BYTES)
+    documents = read_yaml(text, draft.source, problems, max_size=_MAX_SIZE)
     if problems:
         raise draft.error(f"{problems[0].field}: {problems[0].message}", problems[0].line)
     if len(documents) > 1:

@@ -1,6 +1,7 @@
 """Imports pasted text: each server that it starts, and each benchmark that it runs."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import PurePosixPath
@@ -13,8 +14,9 @@ from gpufleet.importers.pasted.shell import Command, Shell
 from gpufleet.importers.pasted.syntax import Parser, Statement
 from gpufleet.importers.server import Server, add_server, server_of
 from gpufleet.importers.shapes import parse_yaml
-from gpufleet.importers.vllm_config import config_words
+from gpufleet.importers.vllm_config import config_words, is_config
 from gpufleet.importers.workloads import add_load_test, load_test_of, merged
+from gpufleet.model.errors import InputError
 from gpufleet.spec.located import Map
 
 MAX_SERVERS = 64
@@ -35,7 +37,7 @@ _PLAIN_WRAPPERS = (
     "uvx",
     "conda",
 )
-_PLACING_WRAPPERS = ("numactl", "taskset", "srun")
+_OTHER_WRAPPERS = ("numactl", "taskset", "srun", "nsys", "rocprof", "rocprofv3")
 _PROGRAM = re.compile(rf"vllm|python[\d.]*|{'|'.join((*_RUNTIMES, *_SHELLS))}")
 _SERVER_MODULES = ("vllm.entrypoints.openai.api_server", "vllm.entrypoints.api_server")
 # What a page does besides, and a user may have to do too.
@@ -57,6 +59,9 @@ class _Reader:
     files: dict[str, str] = field(default_factory=dict)
     entered: Container | None = None  # one that was started without a server: later commands run in it
     logged_in: bool = False
+    launches: int = 0
+    yaml_block: str = ""  # the page's only one, which stands for a --config file that it does not write
+    refusals: list[InputError] = field(default_factory=list)
     doubtful: list[Command] = field(default_factory=list)
 
     def follow(
@@ -84,8 +89,9 @@ class _Reader:
             self._container(program, command._replace(words=words[words[:1] == ["container"] :]), depth)
         elif program == "eval" or (program in _SHELLS and script):
             text = " ".join(words) if program == "eval" else script or ""
-            page = Page(text.replace(UNKNOWN, "${_}"), self.parser, self.draft)
+            page = Page(text, self.parser, self.draft)
             statements = [each._replace(line=command.line) for each in page.statements(inline=False)]
+            self.refusals += page.refusals
             self.follow(statements, command.env, box, depth + 1)
         elif program in ("hf", "huggingface-cli") and "login" in words:
             self.logged_in = True
@@ -94,18 +100,19 @@ class _Reader:
 
     def _unwrapped(self, command: Command) -> Command:
         names = [PurePosixPath(word).name for word in command.words]
-        if names[0] not in (*_PLAIN_WRAPPERS, *_PLACING_WRAPPERS) or names[1:2] == ["pip"]:
+        if names[0] not in (*_PLAIN_WRAPPERS, *_OTHER_WRAPPERS) or names[1:2] == ["pip"]:
             return command
         start = next((index for index, name in enumerate(names) if _PROGRAM.fullmatch(name)), 0)
         if names[start : start + 2] == ["vllm", "vllm"]:  # conda run -n vllm vllm serve
             start += 1
-        for name in sorted(set(names[:start]) & set(_PLACING_WRAPPERS)):
-            self.draft.note(f"{name} is left out: gpufleet places each replica itself")
+        for name in sorted(set(names[:start]) & set(_OTHER_WRAPPERS)):
+            self.draft.note(f"{name} is left out: gpufleet starts and places each replica itself")
         assigned = (word.partition("=") for word in command.words[:start] if re.match(r"[A-Za-z_]\w*=", word))
         return Command(command.words[start:], command.env | {k: v for k, _, v in assigned}, command.line)
 
     def _vllm(self, command: Command, box: Container | None) -> None:
         words = command.words
+        self.launches += 1
         if words[:2] == ["bench", "serve"]:
             self.tests += filter(None, [load_test_of(words[2:], self.draft)])
         elif words[:1] == ["bench"]:
@@ -126,8 +133,13 @@ class _Reader:
             raise self.draft.error(f"starts more than {MAX_SERVERS} servers; paste fewer", command.line)
         box = box or self.entered
         env = (box.env if box else {}) | command.env | ({"HF_TOKEN": ""} if self.logged_in else {})
-        where = replace(self.draft, source=f"{self.draft.source}:{command.line}")
-        server = server_of(self._with_config(command.words[1:], where), env, where, where.choices.model)
+        where = replace(self.draft, source=f"{self.draft.source}:{command.line}", notes={})
+        try:
+            server = server_of(self._with_config(command.words[1:], where), env, where, where.choices.model)
+        except InputError as refusal:  # the page may have other commands that can be imported
+            self.refusals.append(refusal)
+            return
+        self.draft.notes |= where.notes
         if box:
             box.equip(server, self.draft)
         if server not in self.servers:
@@ -135,11 +147,15 @@ class _Reader:
 
     def _with_config(self, words: list[str], draft: Draft) -> list[str]:
         """Puts in the flags of a --config file that the text itself writes. The command's own win."""
-        at = words.index("--config") if "--config" in words else len(words)
-        if not (text := self.files.get("".join(words[at + 1 : at + 2]))):
+        if "--config" not in words[:-1]:
             return words
-        data = parse_yaml(text, draft)
-        if not isinstance(data, Map) or "$" in text:
+        at = words.index("--config")
+        text = self.files.get(words[at + 1], self.yaml_block)
+        data = None
+        with suppress(InputError):
+            data = parse_yaml(text, draft)
+        if not isinstance(data, Map) or not is_config(data) or "$" in text:
+            draft.note("the --config file is not read: import it by itself, or add it to `mounts`")
             return words
         rest = words[:at] + words[at + 2 :]
         model = rest[: bool(rest) and not rest[0].startswith("-")]
@@ -156,10 +172,10 @@ class _Reader:
             return
         if box.entrypoint is None and words and _goes_to_entrypoint(box):
             words = ["vllm", "serve", *words[words[0] == "serve" :]]
-        before = len(self.servers), len(self.tests)
+        before = self.launches
         if words:
             self.read(Command(words, box.env, command.line), box, depth + 1)
-        if before == (len(self.servers), len(self.tests)):
+        if before == self.launches:
             self.entered = box if re.search(r"vllm|rocm|cuda|torch|\0", box.image) else self.entered
         elif unpassed := sorted(name for name in command.env.keys() - box.env.keys() if "VLLM" in name):
             self.draft.note(f"{', '.join(unpassed)}: left out, because no -e passes it into the container")
@@ -167,11 +183,15 @@ class _Reader:
 
 def import_pasted(text: str, draft: Draft) -> None:
     reader = _read(text, draft, inline=False)
-    if not reader.servers:
+    if not reader.servers and not reader.refusals:
         draft.notes.clear()
         reader = _read(text, draft, inline=True)
-    if not reader.servers and reader.doubtful:
+    if not reader.servers and not reader.refusals and reader.doubtful:
         reader.add(reader.doubtful[0], None)
+    if reader.refusals and not reader.servers:
+        raise reader.refusals[0]
+    for refusal in reader.refusals:
+        draft.note(f"left out: {refusal}")
     if not reader.servers and not reader.tests:
         raise NoCommandError
     names = [add_server(server, draft) for server in reader.servers]
@@ -182,8 +202,11 @@ def import_pasted(text: str, draft: Draft) -> None:
 
 
 def _read(text: str, draft: Draft, *, inline: bool) -> _Reader:
-    reader = _Reader(draft, Parser(draft))
-    reader.follow(list(Page(text, reader.parser, draft).statements(inline=inline)), {}, None, 0)
+    blocks = [part.partition("\n")[2] for part in text.split("```")[1::2] if re.match(r"ya?ml\s", part)]
+    reader = _Reader(draft, Parser(draft), yaml_block=blocks[0] if len(blocks) == 1 else "")
+    page = Page(text, reader.parser, draft)
+    reader.follow(list(page.statements(inline=inline)), {}, None, 0)
+    reader.refusals += page.refusals
     return reader
 
 

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from html.parser import HTMLParser
 
 from gpufleet.importers.draft import Draft
-from gpufleet.importers.pasted.syntax import Parser, Statement, mark_placeholders
+from gpufleet.importers.pasted.syntax import MAX_STATEMENT_BYTES, Parser, Statement, mark_placeholders
+from gpufleet.model.errors import InputError
 
 LAUNCH = re.compile(r"\bvllm\s+(serve|bench)\b|api_server|\b(docker|podman)\s+(container\s+)?(run|exec)\b")
+MAX_LINES = 50_000
 MAX_STATEMENT_LINES = 400
 
 _PROGRAMS = (
     r"export|unset|declare|local|readonly|set|:|\[\[?|cd|source|\.|cat|echo|eval|sudo|nohup|env|exec|time(out)?"
-    r"|numactl|taskset|setsid|stdbuf|srun|uvx?|conda|(ba|z)?sh|python[\d.]*|vllm|docker|podman|nerdctl"
+    r"|numactl|taskset|setsid|stdbuf|srun|nsys|rocprof(v3)?|uvx?|conda|(ba|z)?sh|python[\d.]*|vllm|docker|podman|nerdctl"
     r"|pip3?|git|apt(-get)?|hf|huggingface-cli|lm[_-]eval|sysctl|rocm-smi|amd-smi|nvidia-smi|ray"
 )
 _ASSIGNMENT = r"[A-Za-z_]\w*\+?="
@@ -24,7 +26,7 @@ _MAY_SPAN_LINES = re.compile(
     rf"^((export|local|declare)\s+(-\w+\s+)?)?{_ASSIGNMENT}|^({_COMPOUND})|<<|\s-l?c\s"
 )
 _PROMPT = re.compile(r"(>\s?)*(\([\w.-]+\)\s*)?((\[?[\w.-]+@[^$#]{1,80}[$#]|[$%\u276f])\s+|!(?=\w))?")
-_LABEL = re.compile(r"([-*]|\d+[.)])\s+|[A-Za-z][\w ]{0,30}:\s+(?=\S)")
+_LABEL = re.compile(r"(([-*]|\d+[.)])\s+)?([A-Za-z][\w ]{0,30}:\s+)?")
 _FENCE = re.compile(r"[>\s]*(```|~~~)[^`]*$")
 _CONTRACTION = re.compile(r"[A-Za-z]'(s|t|re|ve|ll|d|m)\b")
 _CONTINUED = re.compile(r"(?<!\\)\\(\s+#.*|\s*)$")
@@ -38,8 +40,12 @@ class Page:
     def __init__(self, text: str, parser: Parser, draft: Draft) -> None:
         if re.search(r"<(html|body|pre|code)[\s>]", text, re.I) and "```" not in text:
             text = _text_of_html(text, draft)
-        self._lines = _LONG_DASH.sub("--", text.translate(_TYPOGRAPHY)).split("\n")
+        text = _LONG_DASH.sub("--", text.translate(_TYPOGRAPHY))
+        self._lines = [line if line.count("```") != 1 else _without_fence(line) for line in text.split("\n")]
+        if len(self._lines) > MAX_LINES:
+            raise draft.error(f"has more than {MAX_LINES} lines; paste only the commands")
         self._parser, self._draft = parser, draft
+        self.refusals: list[InputError] = []
 
     def statements(self, *, inline: bool) -> Iterator[Statement]:
         """With `inline`, code within sentences counts too."""
@@ -55,7 +61,7 @@ class Page:
                     self._parser.parse(mark_placeholders(s), index + 1) for s in spans if _START.match(s)
                 )
                 yield from filter(None, parsed)
-            elif re.search(r"vllm serve \S+/\S+ +-", line) and not line.lstrip().startswith("#"):
+            elif re.search(r"vllm serve \S+/\S+ +-", line[:1000]) and not line.lstrip().startswith("#"):
                 self._draft.note(f"line {index + 1} mentions `vllm serve`, but was not read as a command")
             index = end
 
@@ -75,10 +81,10 @@ class Page:
                 return None, index + 1
             if end == len(self._lines) or end - index > MAX_STATEMENT_LINES or _FENCE.match(self._lines[end]):
                 if launches:
-                    raise self._draft.error(
-                        "the command is not valid shell; is a quote left open?", index + 1
-                    )
-                self._draft.note(f"line {index + 1} is left out: it is not valid shell")
+                    why = "the command is not valid shell; is a quote left open?"
+                    self.refusals.append(self._draft.error(why, index + 1))
+                elif not re.match(r"[a-z_]+=", first):  # which is more often Python
+                    self._draft.note(f"line {index + 1} is left out: it is not valid shell")
                 return None, index + 1
             more, end = self._continued(self._line(end, prompted), end + 1, prompted)
             text += "\n" + more
@@ -87,7 +93,7 @@ class Page:
     def _continued(self, text: str, index: int, prompted: bool) -> tuple[str, int]:
         """Joins lines as their author meant, also where a shell would stop at a comment or a stray space."""
         parts = [text]
-        while True:
+        while len(parts[-1]) <= MAX_STATEMENT_BYTES:  # the parser refuses a longer one
             parts[-1], continues = _CONTINUED.subn("", re.sub(r"`#[^`]*`", "", parts[-1]))
             ahead = index
             while continues and ahead < len(self._lines) and self._line(ahead, prompted).strip()[:1] in "#":
@@ -109,6 +115,11 @@ class Page:
 
     def _line(self, index: int, prompted: bool) -> str:
         return re.sub(r"^\s*(> ?)+", "", self._lines[index]) if prompted else self._lines[index]
+
+
+def _without_fence(line: str) -> str:
+    """A fence may close on the command's own line."""
+    return line if _FENCE.match(line) else line.rstrip().removesuffix("```")
 
 
 class _Html(HTMLParser):

@@ -91,6 +91,8 @@ class Shell:
         redirects = [child for child in node.children if child.type.endswith("_redirect")]
         redirects += [inner for each in redirects for inner in each.children if inner.type == "file_redirect"]
         targets = [each.children_by_field_name("destination") for each in redirects]
+        if any(text_of(words[0]).startswith(("/proc/sys/", "/sys/")) for words in targets if words):
+            self._draft.note(f"line {self._line} changes a kernel setting: that belongs in a HostProfile")
         texts = [child for each in redirects for child in each.children if child.type == "heredoc_body"]
         if texts and (written := next(filter(None, targets), None)):
             self.files[self.variables.text(written[0])] = unmarked(text_of(texts[0]))

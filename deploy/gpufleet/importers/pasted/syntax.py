@@ -7,6 +7,7 @@ import tree_sitter_bash
 from tree_sitter import Language, Node
 from tree_sitter import Parser as TreeSitter
 
+from gpufleet.importers.argv import UNKNOWN
 from gpufleet.importers.draft import Draft
 
 MAX_STATEMENT_BYTES = 32 * 1024
@@ -16,6 +17,7 @@ _MAX_HEREDOCS = 16
 # A shell would read <your token> as two redirections. Characters of private use keep it one word.
 _PLACEHOLDER = re.compile(r"(?<!<)<[A-Za-z]([\w ./:-]{0,60}\w)?>")
 _MARKS = "\ue000\ue001\ue002"
+_GAP = "\ue004"  # UNKNOWN, in the script of a `bash -c`: the parser takes no NUL
 MARKED = re.compile("\ue000[^\ue001]{0,64}\ue001")
 
 
@@ -32,7 +34,7 @@ class Parser:
 
     def parse(self, text: str, line: int) -> Statement | None:
         """None if the text is not complete, valid shell."""
-        source = f"{text}\n".encode()
+        source = f"{text}\n".replace(UNKNOWN, _GAP).encode()
         self._parsed += len(source) + 64
         if len(source) > MAX_STATEMENT_BYTES or text.count("<<") > _MAX_HEREDOCS:
             raise self._draft.error(f"the command is too long: over {MAX_STATEMENT_BYTES // 1024} KiB", line)
@@ -47,8 +49,8 @@ def mark_placeholders(text: str) -> str:
 
 
 def unmarked(text: str) -> str:
-    return text.translate(str.maketrans(_MARKS, "<> "))
+    return text.translate(str.maketrans(_MARKS + _GAP, "<> " + UNKNOWN))
 
 
 def text_of(node: Node | None) -> str:
-    return (node.text or b"").decode(errors="replace") if node else ""
+    return (node.text or b"").decode(errors="replace").replace(_GAP, UNKNOWN) if node else ""

@@ -14,7 +14,7 @@ from gpufleet.importers.shapes import Scalar, shaped
 from gpufleet.spec.problems import suggest
 from gpufleet.spec.writer import Inline
 
-MAX_VARIANTS = 64
+MAX_CHOICES = 64
 
 Features = dict[str, str | bool]  # on, off, or on in this mode
 
@@ -22,8 +22,10 @@ Features = dict[str, str | bool]  # on, off, or on in this mode
 def import_recipe(data: Mapping[str, Any], draft: Draft) -> None:
     refuse_omni(data, draft)
     recipe = shaped(data, Recipe, draft, "not a usable recipe")
-    if not 0 < len(recipe.variants) <= MAX_VARIANTS:
-        raise draft.error(f"a recipe must have from 1 to {MAX_VARIANTS} variants")
+    if not 0 < len(recipe.variants) <= MAX_CHOICES or len(recipe.features) > MAX_CHOICES:
+        raise draft.error(
+            f"a recipe must have from 1 to {MAX_CHOICES} variants, and at most as many features"
+        )
     for name in draft.choices.variants:
         _require("--variant", name, recipe.variants, draft)
     strategy, features = _chosen_strategy(recipe, draft), _chosen_features(recipe, draft)
