@@ -41,6 +41,7 @@ strategy_hardware: {single_node_dep: {h200: unsupported}}
 strategy_min_gpus: {h100: {dep: 16}}
 strategy_overrides:
   single_node_dep: {hardware_overrides: {amd: {extra_args: [--all2all-backend, mori]}}}
+presets: {}
 dependencies: [{command: pip install owl}]
 guide: |
   vllm serve acme/NotThis -tp 2

@@ -34,7 +34,7 @@ def test_a_recipe_gives_a_profile_for_each_variant_with_later_layers_winning(imp
         "gpufleet/min-vllm-version": "0.11.0",
     }
     assert notes.count("corrected:") == 2
-    assert all(word in notes for word in ("xpu", "pip install owl", "draft=eagle|mtp"))
+    assert all(word in notes for word in ("xpu", "presets", "pip install owl", "draft=eagle|mtp"))
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,8 @@ def test_a_published_command_is_for_its_own_gpu_only(imported, wrap):
 def test_a_mad_override_replaces_whole_maps_and_decides_which_servers_exist(imported):
     fleet, notes = imported(samples.MAD)
     old, new = launches(fleet.profiles, "mi300x"), launches(fleet.profiles, "mi355x")
-    assert (list(old), list(new.keys() - old.keys()) != []) == (["owl-tp8", "lark-tp8", "wren-tp1"], True)
+    assert list(old) == ["owl-tp8", "lark-tp8", "wren-tp1"]
+    assert new.keys() - old.keys() == {"owl-tp4", "lark-tp4"}
     assert (old["owl-tp8"]["env"], new["owl-tp4"]["env"]) == ({"C": "2"}, {"A": "1", "B": "True"})
     found = flags(fleet, "owl-tp8", "mi300x")
     assert (found["--enable-prefix-caching"], found["--compilation-config.use_inductor"]) == ([], ["false"])

@@ -46,7 +46,7 @@ def import_text(text: str, source: str, choices: Choices) -> Draft:
     if fenced := re.fullmatch(r"\s*+```(?:ya?ml|json)(\n[^`]*)```\s*", text):
         text = fenced[1]
     if "\0" in text:
-        raise draft.error("not UTF-8 text; save it as UTF-8")
+        raise draft.error("holds a NUL byte, so it is not UTF-8 text; save it as UTF-8")
     if re.match(r'\s*\{\s*"', text):
         data = _parse_json(text, draft)
         return _import_as(_format_of(data, draft) or _unknown(draft), data, draft)

@@ -14,6 +14,7 @@ from gpufleet.importers.shapes import Scalar, as_pyyaml_reads, shaped
 from gpufleet.importers.workloads import load_test_of
 from gpufleet.spec.flags import flag_name
 from gpufleet.spec.located import Map
+from gpufleet.spec.problems import suggest
 
 MAX_RUNS = 10_000
 MAPS = ("env", "extra_args", "bench_args")
@@ -82,7 +83,7 @@ def server_words(run: Entry, draft: Draft) -> list[str]:
 
 
 def work_of(run: Entry, accuracy_follows: bool, draft: Draft) -> Iterator[Work]:
-    named = run.get("benchmark", "serving")
+    named = run.get("benchmark", "serving").strip().lower()
     if named == "all":
         kinds = [kind for kind in ("serving", "latency", "throughput") if run.keys() >= {*_NEEDS[kind]}]
     else:
@@ -90,7 +91,8 @@ def work_of(run: Entry, accuracy_follows: bool, draft: Draft) -> Iterator[Work]:
     options = {flag_name(key): value for key, value in run.get("bench_args", {}).items()}
     for kind in kinds:
         if kind not in _NEEDS:
-            draft.note(f"{kind} runs are left out, and only their servers are imported")
+            hint = "" if kind == "agentic" else suggest(kind, _NEEDS)
+            draft.note(f'"{kind}" runs are left out, and only their servers are imported{hint}')
         elif lacking := [key for key in _NEEDS[kind] if key not in run]:
             draft.note(f"the {kind} runs of {run['model']} are left out: they have no {lacking[0]}")
         elif kind == "serving":

@@ -114,7 +114,10 @@ class _Reader:
         words = command.words
         self.launches += 1
         if words[:2] == ["bench", "serve"]:
-            self.tests += filter(None, [load_test_of(words[2:], self.draft)])
+            try:
+                self.tests += filter(None, [load_test_of(words[2:], self.draft)])
+            except InputError as refusal:
+                self.refusals.append(refusal)
         elif words[:1] == ["bench"]:
             self.draft.note(
                 f"line {command.line}: only `vllm bench serve` becomes a LoadTest; this is left out"

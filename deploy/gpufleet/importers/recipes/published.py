@@ -44,9 +44,11 @@ def import_published(data: Mapping[str, Any], draft: Draft) -> None:
         )
     if page.argv[:2] != ["vllm", "serve"] or len(page.argv) < 3:
         raise draft.error("not a usable published recipe: its argv does not start with `vllm serve MODEL`")
-    vendor = page.hardware_profile.brand.lower() or ("amd" if page.hardware.startswith("mi") else "nvidia")
+    vendor = page.hardware_profile.brand.strip().lower() or (
+        "amd" if page.hardware.startswith("mi") else "nvidia"
+    )
     if vendor not in ("amd", "nvidia"):
-        raise draft.error(f"is for {page.hardware}, and gpufleet drives AMD and NVIDIA GPUs")
+        raise draft.error(f'is for the brand "{vendor}", and gpufleet drives AMD and NVIDIA GPUs')
     server = corrected_server(page.argv[2:], page.env, page.docker_image, draft)
     floor = data["model"].get("min_vllm_version") if isinstance(data.get("model"), dict) else None
     about = {"variant": page.variant, "min-vllm-version": floor if isinstance(floor, str) else None}

@@ -8,13 +8,14 @@ from gpufleet.engine.command import as_text
 from gpufleet.importers.draft import Draft, model_stem, one_or_more
 from gpufleet.importers.factoring import by_gpu
 from gpufleet.importers.recipes.rules import Rendering
-from gpufleet.importers.recipes.shape import GPUS, STRATEGIES, Recipe, Words
+from gpufleet.importers.recipes.shape import GPUS, STRATEGIES, Recipe, Variant, Words
 from gpufleet.importers.server import Server, add_deployment, multi_node, note_deployment_part, server_of
 from gpufleet.importers.shapes import Scalar, shaped
 from gpufleet.spec.problems import suggest
 from gpufleet.spec.writer import Inline
 
 MAX_CHOICES = 64
+_DESCRIPTIVE = {"guide", "kv_offload_support", "description", "label"}
 
 Features = dict[str, str | bool]  # on, off, or on in this mode
 
@@ -40,6 +41,7 @@ def import_recipe(data: Mapping[str, Any], draft: Draft) -> None:
     for refusal in refusals:
         draft.note(refusal)
     _note_the_rest(recipe, features, draft)
+    _note_unknown_keys(data, draft)
     if draft.choices.pool and len(made) == 1:
         add_deployment(made[0][1], made[0][0], draft)
         return
@@ -173,6 +175,15 @@ def _chosen_features(recipe: Recipe, draft: Draft) -> Features:
 def _require(flag: str, name: str, known: Collection[str], draft: Draft) -> None:
     if name not in known:
         raise draft.error(f'{flag}: the recipe has no "{name}"{suggest(name, known)}')
+
+
+def _note_unknown_keys(data: Mapping[str, Any], draft: Draft) -> None:
+    """The format keeps growing, and a newer key may change the command."""
+    unknown = data.keys() - {*Recipe.__struct_fields__}
+    for variant in filter(None, data["variants"].values()):
+        unknown |= variant.keys() - {*Variant.__struct_fields__}
+    if unknown := unknown - _DESCRIPTIVE:
+        draft.note(f"these keys are not known to gpufleet, and are left out: {', '.join(sorted(unknown))}")
 
 
 def _note_the_rest(recipe: Recipe, chosen: Features, draft: Draft) -> None:
