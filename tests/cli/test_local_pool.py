@@ -20,6 +20,7 @@ from tests.cli.conftest import DirectTransport
 from tests.documents import AWKWARD
 from tests.running import eventually, launch_of
 
+UNGATED = {"gates": {"answers": False}}  # a slow stand-in would take minutes to pass
 MARKER = "sk-MARKER-0123456789"
 
 
@@ -102,10 +103,8 @@ def test_a_failed_start_ends_the_rollout_at_once_in_the_engines_own_words(gpufle
     gpufleet.apply(*gpufleet.fleet(replicas=2))
     (good,) = gpufleet("status", "-o", "json")
     assert cause in gpufleet.apply(*gpufleet.fleet(replicas=2, args={"swap-space": 4}, env=env), code=1)
-    (after,) = gpufleet("status", "-o", "json", code=1)
-    assert (after["revision"], after["replicas"][1]) == (good["revision"], good["replicas"][1])
-    assert after["replicas"][0]["state"] == "failed"
-    assert cause in after["replicas"][0]["reason"]
+    assert gpufleet("status", "-o", "json") == [good]
+    assert cause in gpufleet("history")
 
 
 def test_a_start_that_never_ends_is_given_up(gpufleet):
@@ -139,7 +138,7 @@ def test_a_crash_restarts_the_replica_and_no_worker_outlives_it(gpufleet, victim
 
 @pytest.mark.parametrize("version", ["0.32.0", "0.11.0"])
 def test_an_open_stream_finishes_before_the_replica_stops(gpufleet, version):
-    gpufleet.apply(*gpufleet.fleet(version=version, env={"STANDIN_ITL_MS": 50}))
+    gpufleet.apply(*gpufleet.fleet(version=version, env={"STANDIN_ITL_MS": 50}, rollout=UNGATED))
     with open_stream(gpufleet.replicas()["chat-0"], gpufleet.model, tokens=40) as stream:
         gpufleet("destroy", "--yes")
         assert stream.read().strip().endswith(b"[DONE]")
@@ -147,7 +146,9 @@ def test_an_open_stream_finishes_before_the_replica_stops(gpufleet, version):
 
 def test_an_engine_that_ignores_sigterm_is_ended_after_the_drain_timeout(gpufleet):
     gpufleet.apply(
-        *gpufleet.fleet(version="0.11.0", env={"STANDIN_ITL_MS": 500}, rollout={"drainTimeout": "1s"})
+        *gpufleet.fleet(
+            version="0.11.0", env={"STANDIN_ITL_MS": 500}, rollout=UNGATED | {"drainTimeout": "1s"}
+        )
     )
     replica = gpufleet.replicas()["chat-0"]
     launch = launch_of(replica)

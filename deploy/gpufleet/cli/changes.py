@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 Prune = Annotated[bool, typer.Option("--prune", help="Remove the pools' deployments that no document names.")]
 Refresh = Annotated[bool, typer.Option("--refresh", help="Look up image digests and model commits anew.")]
+SkipGates = Annotated[bool, typer.Option("--skip-gates", help="Roll out with no canary. History says so.")]
 Host = Annotated[str, typer.Option("--host", help="The host or node, by its name in the pool.")]
 
 
@@ -28,6 +29,7 @@ def plan(
     pools: Pools = None,
     prune: Prune = False,
     refresh: Refresh = False,
+    skip_gates: SkipGates = False,
     exit_code: Annotated[
         bool, typer.Option("--exit-code", help="Exit with 3 if changes are pending.")
     ] = False,
@@ -38,7 +40,9 @@ def plan(
 
     Example: gpufleet plan fleet/ --exit-code
     """
-    goals = _goals(paths, names, pools, prune=prune, refresh=refresh, offline=offline)
+    goals = goals_of(
+        paths, names, pools, prune=prune, refresh=refresh, skip_gates=skip_gates, offline=offline
+    )
     plans = [proposal.plan for proposal in _propose(goals)]
     _show(plans, output)
     if output is Format.JSON:
@@ -57,15 +61,20 @@ def apply(
     pools: Pools = None,
     prune: Prune = False,
     refresh: Refresh = False,
+    skip_gates: SkipGates = False,
     yes: Yes = False,
     offline: Offline = False,
     output: Output = Format.TEXT,
 ) -> None:
-    """Make the pools match the documents, and wait until each replica generates a token.
+    """Make the pools match the documents, with each new revision through its gates first.
 
     Example: gpufleet apply fleet/ --name chat
     """
-    _change(_goals(paths, names, pools, prune=prune, refresh=refresh, offline=offline), yes, output)
+    change(
+        goals_of(paths, names, pools, prune=prune, refresh=refresh, skip_gates=skip_gates, offline=offline),
+        yes,
+        output,
+    )
 
 
 def destroy(
@@ -85,9 +94,9 @@ def destroy(
     """
     goals = [
         replace(goal, deployments=(), destroy=frozenset(each.name for each in goal.deployments))
-        for goal in _goals(paths, names, pools, purge=purge, offline=offline)
+        for goal in goals_of(paths, names, pools, purge=purge, offline=offline)
     ]
-    _change(goals, yes, output)
+    change(goals, yes, output)
 
 
 def drain(
@@ -102,7 +111,7 @@ def drain(
 
     Example: gpufleet drain fleet/ --host n3
     """
-    _change(_goals(paths, None, pools, drain=host, offline=offline), yes, output)
+    change(goals_of(paths, None, pools, drain=host, offline=offline), yes, output)
 
 
 def undrain(
@@ -117,10 +126,10 @@ def undrain(
 
     Example: gpufleet undrain fleet/ --host n3
     """
-    _change(_goals(paths, None, pools, undrain=host, offline=offline), yes, output)
+    change(goals_of(paths, None, pools, undrain=host, offline=offline), yes, output)
 
 
-def _goals(
+def goals_of(
     paths: list[str], names: list[str] | None, pools: list[str] | None, **options: Any
 ) -> list["Goal"]:
     goals = [replace(goal, **options) for goal in select(load(paths), names, pools)]
@@ -155,7 +164,7 @@ def _show(plans: Sequence[Plan], output: Format) -> None:
         print_plan(each, out if output is Format.TEXT else err)
 
 
-def _change(goals: Sequence["Goal"], yes: bool, output: Format) -> None:
+def change(goals: Sequence["Goal"], yes: bool, output: Format) -> None:
     proposals = _propose(goals)
     plans = [proposal.plan for proposal in proposals]
     _show(plans, output)
@@ -190,11 +199,16 @@ def _carry_out(proposal: "Proposal") -> Outcome:
     try:
         with live_progress() as progress:
             outcome = proposal.carry_out(progress)
+    except KeyboardInterrupt:
+        err.print(
+            f"pool {plan.pool}: interrupted, perhaps with a replica stopped; the next apply takes it up"
+        )
+        raise
     except FleetError as failure:
         outcome = Outcome(failures=(Failure(subject=f"pool {plan.pool}", message=str(failure)),))
     print_outcome(outcome)
     for decision in (each for each in outcome.decisions if each not in plan.decisions):
         notice("pending", decision, "yellow")
-    if not outcome.failures:
+    if not outcome.failures and not outcome.restored:
         err.print(f"pool {plan.pool}: done")
     return outcome

@@ -4,9 +4,12 @@ import itertools
 from collections import Counter
 
 from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
 from rich.text import Text
 
 from gpufleet.cli.console import err, error, notice
+from gpufleet.model.gates import GateResult
 from gpufleet.model.plan import Action, Change, Outcome, Plan, Step
 
 _MARKS: dict[Action, tuple[str, str]] = {
@@ -19,6 +22,12 @@ _MARKS: dict[Action, tuple[str, str]] = {
     "remove": ("-", "red"),
     "wait": (".", "dim"),
     "record": ("=", "dim"),
+}
+VERDICT_STYLES = {
+    **dict.fromkeys(["pass", "good"], "green"),
+    **dict.fromkeys(["fail", "failed"], "red"),
+    **dict.fromkeys(["inconclusive", "in-progress"], "yellow"),
+    "superseded": "dim",
 }
 
 
@@ -51,11 +60,30 @@ def print_unreachable(hosts: dict[str, str]) -> None:
         error(f"{host} is unreachable, and its replicas are left as they are: {reason}")
 
 
+def print_gate(result: GateResult, console: Console) -> None:
+    verdict = (result.verdict, VERDICT_STYLES[result.verdict])
+    console.print(Text.assemble(f"{result.deployment} on {result.hardware}, {result.gate} gate: ", verdict))
+    if result.checks:
+        table = Table("CHECK", "OLD", "NEW", "LIMIT", "", box=None, pad_edge=False, header_style="bold")
+        for each in result.checks:
+            cells = (each.name, each.old or "-", each.new or "-", each.limit)
+            table.add_row(*map(Text, cells), Text(each.verdict, VERDICT_STYLES[each.verdict]))
+        # Where there is no terminal to fit, each check stays on one line.
+        wide = console if console.is_terminal else Console(stderr=console.stderr, width=10_000)
+        wide.print(Padding.indent(table, 2), soft_wrap=False)
+    for note in result.notes:
+        console.print(Text(f"  {note}", "dim"))
+
+
 def print_outcome(outcome: Outcome) -> None:
+    for result in outcome.gates:
+        print_gate(result, err)
     for failure in outcome.failures:
         error(f"{failure.subject}: {failure.message}")
         for line in failure.log:
             err.print(Text(f"  | {line}", "dim"))
+    for name, revision in outcome.restored.items():
+        notice("undone", f"{name} runs its last good revision, {revision}", "yellow")
 
 
 def _headline(step: Step) -> Text:

@@ -63,6 +63,8 @@ def _print_deployments(deployments: list[DeploymentStatus], complete: bool) -> N
         summary = (
             f"{ready} of {len(deployment.replicas)} ready, last good revision {deployment.revision or 'none'}"
         )
+        summary += f", pinned to {deployment.pinned}" if deployment.pinned else ""
+        summary += f", at {' and '.join(deployment.urls)}" if deployment.urls else ""
         out.print(title + Text(summary, "not bold"))
         rows: list[list[str | Text]] = [
             [
@@ -72,7 +74,7 @@ def _print_deployments(deployments: list[DeploymentStatus], complete: bool) -> N
                 f"{each.gpus} x {each.hardware}" if each.gpus else each.hardware,
                 each.revision or "-",
                 each.url or "-",
-                "" if each.state == "ready" else each.reason,
+                each.reason if each.state != "ready" else "" if each.routed else "takes no traffic",
             ]
             for each in deployment.replicas
         ]

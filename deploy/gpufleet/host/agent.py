@@ -12,13 +12,16 @@ from typing import Any
 from . import lock, machine, tuning
 from .errors import HostError
 from .files import Json, read_json, write_atomically, write_json
+from .frontend import Frontend, frontend_from_playbook, install_haproxy, observe_frontends
 from .gpus.discover import read_facts
 from .replicas import lifecycle, prepare
 from .replicas.environment import remove_unused_environments
 from .replicas.observe import await_replicas, observe_replicas
 from .replicas.playbook import ensure_replica
 from .replicas.ports import listening_ports
+from .replicas.spec import read_secrets
 from .replicas.supervisors import supervisor_of
+from .replicas.weights import fetch_weights
 from .site import Site, remove_if_empty
 from .tuning.playbook import tune_from_playbook
 
@@ -60,6 +63,7 @@ def _observe(call: Call, operation: Json) -> Json:
         "lock": lock.current_lock(site),
         "ports": listening_ports(),
         "replicas": observe_replicas(site, operation["examine"], operation["nonce"]),
+        "frontends": observe_frontends(site),
     }
 
 
@@ -103,9 +107,44 @@ def _power(call: Call, operation: Json) -> float | None:
         time.sleep(0.25)
 
 
+def _throttling(call: Call, operation: Json) -> str | None:
+    """Running into its power cap is what a busy GPU does, and does not count."""
+    deadline = time.monotonic() + operation["seconds"]
+    while True:
+        for gpu in read_facts(call.site.root)["gpus"]:
+            reasons = [reason for reason in gpu.get("throttling") or () if reason != "power"]
+            if reasons and gpu["pci"] in operation["gpus"]:
+                return f"{gpu['pci']}: {', '.join(reasons)}"
+        if time.monotonic() >= deadline:
+            return None
+        time.sleep(0.5)
+
+
+def _api_key(call: Call, operation: Json) -> str | None:
+    return read_secrets(call.site.replica_folder(operation["name"])).get("VLLM_API_KEY")
+
+
+def _route(call: Call, operation: Json) -> None:
+    if operation["install"]:
+        install_haproxy()
+    Frontend(call.site, operation["deployment"]).route(
+        operation["listen"], operation["port"], operation["servers"], operation["drainSeconds"]
+    )
+
+
+def _unroute(call: Call, operation: Json) -> None:
+    Frontend(call.site, operation["deployment"]).remove(operation["drainSeconds"])
+
+
 def _lock(call: Call, operation: Json) -> None:
     call.site.require_supervisor()
-    lock.acquire(call.site, str(call.token), operation["holder"], operation.get("replacing"))
+    lock.acquire(
+        call.site,
+        str(call.token),
+        operation["holder"],
+        operation.get("replacing"),
+        operation.get("preempt", False),
+    )
     number = (_stored_record(call.site) or {}).get("number", 0)
     if operation.get("recordNumber", number) != number:
         raise HostError("another run has changed the pool since this plan was made; run it again")
@@ -127,6 +166,9 @@ def _prepare(call: Call, operation: Json) -> Json:
     if model:
         token = _secrets(call, operation).get("HF_TOKEN")
         found["commit"] = prepare.current_commit(call.site, spec, model, token, operation["offline"])
+    if operation.get("fetch"):
+        spec["env"] |= {"HF_HUB_OFFLINE": "1"} if operation["offline"] else {}
+        fetch_weights(call.site, spec, operation["fetch"], _secrets(call, operation))
     return found
 
 
@@ -147,7 +189,14 @@ def _tune(call: Call, operation: Json) -> Json:
     site, check = call.site, operation.get("check", False)
     if not check:
         _install_agent(call)
-    return tuning.apply(site.root, site.state, site.pool, operation["wanted"], check=check)
+    return tuning.apply(
+        site.root,
+        site.state,
+        site.pool,
+        operation["wanted"],
+        trial=operation.get("trial", False),
+        check=check,
+    )
 
 
 def _reboot(call: Call, operation: Json) -> Json:
@@ -203,9 +252,11 @@ UNGUARDED: dict[str, Operation] = {
     "wait": _wait,
     "logs": _logs,
     "power": _power,
+    "throttling": _throttling,
     # A user's own playbook has no pool lock to show.
     "tuneFromPlaybook": lambda call, operation: tune_from_playbook(call.site, operation, call.archive),
     "replicaFromPlaybook": _replica_from_playbook,
+    "frontendFromPlaybook": lambda call, operation: frontend_from_playbook(call.site, operation),
     "lock": _lock,
     "unlock": _unlock,
 }
@@ -218,7 +269,11 @@ WRITES: dict[str, Operation] = {
     "stop": _stop,
     "remove": _remove,
     "tune": _tune,
+    "confirm": lambda call, operation: tuning.confirm(call.site.state),
     "reboot": _reboot,
+    "apiKey": _api_key,
+    "route": _route,
+    "unroute": _unroute,
     "tidy": _tidy,
     "forget": _forget,
 }

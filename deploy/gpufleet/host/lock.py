@@ -19,10 +19,14 @@ def current_lock(site: Site) -> Json | None:
     return {**lock, "secondsLeft": round(lock["expires"] - time.time())}
 
 
-def acquire(site: Site, token: str, holder: Json, replacing: str | None) -> None:
+def acquire(site: Site, token: str, holder: Json, replacing: str | None, preempt: bool = False) -> None:
     with site.exclusively():
         lock = current_lock(site)
-        if lock and lock["token"] not in (token, replacing):
+        if (
+            lock
+            and lock["token"] not in (token, replacing)
+            and not (preempt and lock["holder"].get("yields"))
+        ):
             raise HostError(describe(lock))
         _write(site, token, holder)
 

@@ -79,6 +79,7 @@ class Attempt(Value, frozen=True, kw_only=True):
 class Rollout(Attempt, frozen=True, kw_only=True):
     launches: dict[str, Launch]  # by hardware
     pins: Pins = Pins()
+    replicas: dict[str, int] = {}  # by hardware, when it last ran
     passed: tuple[str, ...] = ()  # the GPU types on which it may take users' requests
 
     def holds(self, launch: Launch, pins: Pins) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from gpufleet.engine.resolve import resolve, why_not
 from gpufleet.hardware.table import Hardware, all_hardware, by_name
+from gpufleet.model.hosts import LOCAL_HOST
 from gpufleet.plan.cluster.checks import cluster_problems
 from gpufleet.spec.flags import CHOOSING_GPUS, GPU_MASKS
 from gpufleet.spec.fleet import Fleet, load_fleet
@@ -17,6 +18,7 @@ def checked_fleet(paths: Sequence[str]) -> Fleet:
     for deployment in fleet.deployments.values():
         if deployment.pool in fleet.pools and deployment.profile in fleet.profiles:
             problems += _deployment_problems(fleet, deployment, fleet.pools[deployment.pool])
+            problems += _frontend_problems(fleet, deployment, fleet.pools[deployment.pool])
     problems += cluster_problems(fleet)
     if problems:
         raise DocumentError(problems)
@@ -54,4 +56,15 @@ def _deployment_problems(fleet: Fleet, deployment: ModelDeployment, pool: Pool) 
     for name in sorted(deployment.secrets.keys() & profile.env.keys()):
         yield fleet.problem(
             deployment, ("secrets", name), f"is also in the env of {profile.name}; remove it there"
+        )
+
+
+def _frontend_problems(fleet: Fleet, deployment: ModelDeployment, pool: Pool) -> Iterator[Problem]:
+    if deployment.frontend and pool.ssh and not deployment.frontend.hosts:
+        yield fleet.problem(
+            deployment, ("frontend",), "needs `hosts`: the inventory's hosts that run HAProxy"
+        )
+    if deployment.frontend and pool.local and set(deployment.frontend.hosts) - {LOCAL_HOST}:
+        yield fleet.problem(
+            deployment, ("frontend", "hosts"), "a local pool has this machine only; remove it"
         )

@@ -38,6 +38,7 @@ def begin_rollout(
     by: str,
     now: str,
     wanted: Wanted | None = None,
+    replicas: Mapping[str, int] | None = None,
 ) -> DeploymentRecord:
     """Notes that these launches are being rolled out. Scaling, repair, undoing and resuming add no entry."""
     if not launches or (wanted and wanted.replay and not wanted.rolls_back):
@@ -47,6 +48,7 @@ def begin_rollout(
         revision=combined_revision(launches.values()),
         launches=dict(launches),
         pins=record.pins.of(launches.values()),
+        replicas=dict(replicas or {}),
         started_at=now,
         by=by,
         documents=wanted.digest if wanted else None,
@@ -54,7 +56,9 @@ def begin_rollout(
         passed=tuple(sorted(launches)) if waived else (),
     )
     if latest and _continues(record, launches):
-        resumed = replace(latest, launches=latest.launches | rollout.launches, pins=rollout.pins)
+        resumed = replace(
+            latest, launches=latest.launches | rollout.launches, pins=rollout.pins, replicas=rollout.replicas
+        )
         if waived and latest.verdict == "in-progress" and unproven(record, launches):
             resumed = replace(resumed, waived=waived, passed=rollout.passed)
         return _with_latest(record, resumed)

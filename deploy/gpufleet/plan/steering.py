@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from gpufleet.hardware.table import all_hardware
 from gpufleet.model.errors import InputError
 from gpufleet.model.plan import Step
 from gpufleet.model.record import DeploymentRecord, Pin, Record, Rollout
@@ -27,7 +28,7 @@ def steer(goal: Goal, record: Record) -> Steered:
         stored = _pinned(goal, wanted, stored, steered)
         chosen, rollout = _choose(goal, replace(wanted, skip_gates=goal.skip_gates), stored, steered)
         if chosen:
-            deployments.append(replace(chosen, replay=rollout.launches) if rollout else chosen)
+            deployments.append(_replaying(chosen, rollout) if rollout else chosen)
         if wanted.name in records:
             records[wanted.name] = replace(stored, pins=stored.pins | rollout.pins) if rollout else stored
     steered.goal = replace(goal, deployments=tuple(deployments))
@@ -56,6 +57,17 @@ def rollback_target(name: str, record: DeploymentRecord, revision: str) -> Rollo
         if not is_current and each.revision not in fled:
             return each
     raise InputError(f"{name} has no earlier good revision to go back to; `history` lists what it has had")
+
+
+def _replaying(wanted: Wanted, rollout: Rollout) -> Wanted:
+    """The documents' count was chosen for their own GPU count: 2 x TP8 must go back to 16 x TP1."""
+    deployment = wanted.deployment
+    kinds = (kind for kind in all_hardware() if kind.name in rollout.launches)
+    is_resized = any(wanted.launch_on(kind).gpus != rollout.launches[kind.name].gpus for kind in kinds)
+    if is_resized and rollout.replicas and not isinstance(deployment.replicas, str):
+        counts = rollout.replicas if isinstance(deployment.replicas, dict) else sum(rollout.replicas.values())
+        deployment = replace(deployment, replicas=counts)
+    return replace(wanted, deployment=deployment, replay=rollout.launches)
 
 
 def _pinned(goal: Goal, wanted: Wanted, stored: DeploymentRecord, steered: Steered) -> DeploymentRecord:

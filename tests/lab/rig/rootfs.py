@@ -11,6 +11,7 @@ HOST_PACKAGES = (
     "catatonit",
     "crun",
     "curl",
+    "haproxy",
     "dbus",
     "iproute2",
     "iptables",

@@ -82,7 +82,7 @@ def test_fill_gives_one_server_to_each_partition_and_yields_to_a_counted_deploym
     )
     assert len({ref.pci for ref in world.slots("big")["big-0"].devices}) == 1
     assert len(world.slots()) == 56
-    assert [step.action for step in planned.plan.steps] == ["remove"] * 8 + ["create"]
+    assert [step.action for step in planned.plan.steps] == ["gate", *["remove"] * 8, "create"]
 
 
 def test_held_and_faulty_gpus_and_another_pools_are_avoided(tmp_path):

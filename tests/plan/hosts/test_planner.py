@@ -24,7 +24,7 @@ def world(tmp_path):
 def test_a_changed_flag_is_shown_and_rolls_within_the_budget(world):
     changed = profile(args={"tp": 2, "speculative-config": {"n": 3}})
     planned = world.plan(changed, RACK, FOUR)
-    assert planned.plan.steps[0].changes == (Change(field="--speculative-config.n", after="3"),)
+    assert planned.plan.steps[1].changes == (Change(field="--speculative-config.n", after="3"),)
     assert waves(planned) == [[f"update chat-{n}"] for n in range(4)]
     planned = world.plan(changed, RACK, deployment(replicas=4, rollout={"maxUnavailable": "60%"}))
     assert list(map(len, waves(planned))) == [2, 2]
@@ -104,7 +104,7 @@ def test_a_first_pin_restarts_nothing_and_a_moved_one_does(world):
     pin("a")
     assert waves(world.apply(tp(2), RACK, deployment(replicas=5))) == [["create chat-4"]]
     pin("b")
-    (step,) = world.plan(tp(2), RACK, deployment(replicas=5)).plan.steps
+    step = world.plan(tp(2), RACK, deployment(replicas=5)).plan.steps[-1]
     assert step.changes == (Change(field="model commit", before="a", after="b"),)
 
 

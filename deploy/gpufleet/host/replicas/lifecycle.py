@@ -78,11 +78,18 @@ def _refuse_overlap(site: Site, spec: ReplicaSpec) -> None:
         other = read_spec(folder)
         if other is None or folder == site.replica_folder(spec["name"]):
             continue
+        clashes = other["port"] == spec["port"] or any(each in other["devices"] for each in spec["devices"])
+        # A replica that is stopped lends its place to a canary.
+        if not clashes or (
+            other["pool"] == site.pool
+            and not supervisor_of(site).conditions([other["name"]])[other["name"]][0]
+        ):
+            continue
         owner = f"{other['name']} of pool {other['pool']}"
         if other["port"] == spec["port"]:
             raise HostError(f"port {spec['port']} belongs to {owner}")
-        if shared := [device["pci"] for device in spec["devices"] if device in other["devices"]]:
-            raise HostError(f"GPU {shared[0]} belongs to {owner}")
+        shared = next(device["pci"] for device in spec["devices"] if device in other["devices"])
+        raise HostError(f"GPU {shared} belongs to {owner}")
 
 
 def _sha256(path: Path) -> str:

@@ -16,7 +16,7 @@ from gpufleet.plan.cluster.offers import gpus_of
 from gpufleet.plan.cluster.patch import patched
 from gpufleet.plan.cluster.snapshot import Snapshot
 from gpufleet.plan.goal import Goal
-from gpufleet.plan.hosts.planner import DRAINED_BY_HAND
+from gpufleet.plan.hosts.maintenance import DRAINED_BY_HAND
 from gpufleet.plan.hosts.settings import TUNING_FAILED, is_disruptive, tuning_step
 from gpufleet.plan.tuning import facts_after, plan_settings, resolve_settings
 from gpufleet.spec.problems import suggest

@@ -15,6 +15,7 @@ from gpufleet.model.record import DeploymentRecord, DeviceRef, Record, Slot
 from gpufleet.plan.goal import Goal, Wanted
 from gpufleet.plan.hosts.room import Room, allows_gpu, allows_host
 from gpufleet.plan.hosts.topology import choose, crosses_sockets_slowly
+from gpufleet.spec.objects import Placement
 
 
 @dataclass
@@ -53,6 +54,12 @@ def place(
     return {placer.wanted.name: placer.placed for placer in placers}
 
 
+def usable_placement(wanted: Wanted, record: Record) -> Placement:
+    placement = wanted.deployment.placement
+    quarantined = (f"{host}/{pci}" for host, gpus in record.quarantined.items() for pci in gpus)
+    return replace(placement, exclude_gpus=(*placement.exclude_gpus, *quarantined))
+
+
 def slot_number(slot: Slot) -> int:
     return int(slot.name.rpartition("-")[2])
 
@@ -69,7 +76,8 @@ class _Placer:
         self.wanted, self.placed = wanted, Placed()
         self._room, self._repartitioned = room, repartitioned
         self._observation, self._drained = observation, record.drained
-        self._placement, self._port = wanted.deployment.placement, wanted.deployment.port
+        self._placement, self._port = usable_placement(wanted, record), wanted.deployment.port
+        self._quarantined = record.quarantined
         self.fills = wanted.deployment.replicas == "fill"
         stored = record.deployments.get(wanted.name, DeploymentRecord())
         shift = self._port - (stored.port or self._port)
@@ -155,6 +163,8 @@ class _Placer:
         """What took a slot away, where the documents did not."""
         if slot.host in self._drained:
             return f"{slot.host} is drained"
+        if {ref.pci for ref in slot.devices} & {*self._quarantined.get(slot.host, ())}:
+            return f"its GPUs on {slot.host} are out of service"
         if slot.host not in self._room.seats or slot.host in self._repartitioned:
             return None
         present = {gpu.pci for gpu in self._observation.hosts[slot.host].facts.gpus if gpu.devices}
@@ -219,9 +229,11 @@ class _Placer:
 
     def _report_shortage(self, kind: str | None, missing: int) -> None:
         message = f"{self.wanted.name}: no room for {missing} replica(s): {self._why_no_room(kind)}"
-        hosts_are_away = self._observation.unreachable or self._drained
+        hosts_are_away = self._observation.unreachable or self._drained or self._quarantined
         is_new = len(self.placed.slots) >= len(self.before)
-        (self.placed.warnings if hosts_are_away and is_new else self.placed.blockers).append(message)
+        # Going back to an earlier revision must not wait for room for every replica.
+        can_wait = (hosts_are_away and is_new) or (self.wanted.replay and self.placed.slots)
+        (self.placed.warnings if can_wait else self.placed.blockers).append(message)
 
     def _why_no_room(self, kind: str | None) -> str:
         present = [each for name, each in sorted(self._room.present.items()) if kind in (None, name)]

@@ -6,101 +6,128 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from gpufleet.model.base import Value
-from gpufleet.model.hosts import Observation
+from gpufleet.model.hosts import CANARY_SUFFIX, Observation
 from gpufleet.model.launch import Launch
 from gpufleet.model.plan import Plan, Step
 from gpufleet.model.record import DeploymentRecord, Record
 from gpufleet.plan.goal import Goal
-from gpufleet.plan.history import is_settled
+from gpufleet.plan.history import is_settled, needs_gates, unproven
+from gpufleet.plan.hosts import maintenance
 from gpufleet.plan.hosts.changes import Removal, Start, compare
 from gpufleet.plan.hosts.conflicts import launch_conflicts, port_conflicts
 from gpufleet.plan.hosts.placement import Placed, place
 from gpufleet.plan.hosts.replicas import Assignment, assign
 from gpufleet.plan.hosts.room import Room
+from gpufleet.plan.hosts.routes import Routes, frontend_hosts, plan_routes
 from gpufleet.plan.hosts.schedule import Wave, schedule
 from gpufleet.plan.hosts.settings import PoolSettings, plan_settings, tuning_step
-from gpufleet.spec.problems import suggest
-
-DRAINED_BY_HAND = "drained for maintenance"
+from gpufleet.plan.hosts.trials import Trial, TrialPlanner
+from gpufleet.plan.settings_trials import settings_waiver
+from gpufleet.plan.steering import steer
 
 
 class HostsPlan(Value, frozen=True, kw_only=True):
     plan: Plan
+    goal: Goal  # as steered by the record
     record: Record  # to be written before acting
     assignments: tuple[Assignment, ...]  # every replica that can run
     launches: dict[str, dict[str, Launch]]  # by deployment and hardware
+    trials: tuple[Trial, ...]  # to be passed before the waves
+    waived_trials: tuple[Trial, ...]  # of host settings, which only go on the record
+    holds_settings: bool
+    routes: Routes
     waves: tuple[Wave, ...]
 
 
 def plan_hosts(goal: Goal, observation: Observation, stored: Record) -> HostsPlan:
-    record = _with_maintenance(goal, stored)
-    goal = _as_deployed(goal, record) if goal.drain else goal
+    steered = steer(goal, stored)
+    record = maintenance.with_maintenance(goal, steered.record)
+    goal = maintenance.as_deployed(steered.goal, record) if goal.drain else steered.goal
     settings = plan_settings(goal, observation, record)
     room = Room(goal.pool, observation, settings.facts)
     placed = place(goal, observation, record, room, settings.repartitioned)
-    record = _with_slots(goal, record, placed)
+    record = _with_slots(goal, observation, record, placed)
     assignments = tuple(_assignments(goal, record, placed, observation))
-    starts = list(_starts(assignments, observation, settings))
-    removals = list(_removals(goal, observation, record, placed))
-    waves = _waves(goal, starts, removals, settings, placed)
-    launches = {name: each.launches for name, each in placed.items()}
+    launches = {each.name: _rolled_out(record, each.name, placed, assignments) for each in goal.deployments}
+    gated = {w.name for w in goal.deployments if needs_gates(w, record.deployments[w.name], launches[w.name])}
+    starts = list(_starts(goal, assignments, observation, settings))
+    waves = _waves(goal, starts, list(_removals(goal, observation, record, placed)), settings, placed)
+    routes = plan_routes(goal, observation, stored, record, assignments, gated)
+    trying = TrialPlanner(goal, observation, record, settings, launches, assignments, starts, routes.routings)
+    trials = trying.trials()
+    canaries = [each.start for trial in trials for each in trial.canaries if each.start]
     slots = {name: deployment.slots for name, deployment in record.deployments.items()}
-    steps = [step for wave in waves for step in _steps(wave)]
+    steps = [
+        *steered.steps,
+        *routes.steps,
+        *(step for trial in trials for step in trying.steps(trial)),
+        *(step for wave in waves for step in _steps(wave)),
+    ]
     blockers = [
-        *_unknown_hosts(goal, observation, stored),
+        *maintenance.unknown_hosts(goal, observation, stored),
         *settings.blockers,
         *(blocker for each in placed.values() for blocker in each.blockers),
+        *routes.blockers,
         *port_conflicts(starts, slots, observation),
-        *launch_conflicts(starts, observation),
+        *launch_conflicts([*starts, *canaries], observation),
     ]
     warnings = [
+        *steered.warnings,
         *goal.leftover_warnings(stored),
-        *_host_warnings(observation, stored, record),
+        *maintenance.host_warnings(observation, stored, record),
         *settings.warnings,
         *room.avoided(),
         *(warning for each in placed.values() for warning in each.warnings),
+        *(outage for trial in trials for outage in trying.outages(trial)),
         *_outages(waves, assignments),
     ]
     plan = Plan(
         pool=goal.pool.name,
-        steps=(*_record_steps(goal, observation, stored, record, launches, bool(steps)), *steps),
-        warnings=tuple(warnings),
+        steps=(
+            *maintenance.steps(stored, record),
+            *_record_steps(goal, observation, stored, record, launches, bool(steps)),
+            *steps,
+        ),
+        warnings=tuple(dict.fromkeys(warnings)),
         blockers=tuple(dict.fromkeys(blockers)),
         decisions=tuple(settings.decisions),
         unreachable={
             host: why for host, why in observation.unreachable.items() if host not in record.drained
         },
     )
-    return HostsPlan(plan=plan, record=record, assignments=assignments, launches=launches, waves=tuple(waves))
+    return HostsPlan(
+        plan=plan,
+        goal=goal,
+        record=record,
+        assignments=assignments,
+        launches=launches,
+        trials=tuple(trials),
+        waived_trials=tuple(trying.settings_trials() if settings_waiver(goal) else ()),
+        holds_settings=settings.is_held,
+        routes=routes,
+        waves=tuple(waves),
+    )
 
 
-def _with_maintenance(goal: Goal, record: Record) -> Record:
-    drained = {host: reason for host, reason in record.drained.items() if host != goal.undrain}
-    return replace(record, drained=({goal.drain: DRAINED_BY_HAND} if goal.drain else {}) | drained)
+def _rolled_out(
+    record: Record, name: str, placed: Mapping[str, Placed], assignments: tuple[Assignment, ...]
+) -> dict[str, Launch]:
+    """A GPU type whose hosts are all away gets a new revision later, with a canary of its own."""
+    launches = placed[name].launches
+    present = {each.slot.hardware for each in assignments if each.deployment == name}
+    later = set(unproven(record.deployments[name], launches)) - present
+    return {hardware: launch for hardware, launch in launches.items() if hardware not in later}
 
 
-def _as_deployed(goal: Goal, record: Record) -> Goal:
-    """Draining a host must not also roll out whatever has been edited since the last apply."""
-    deployed = []
-    for wanted in goal.deployments:
-        if stored := record.deployments.get(wanted.name):
-            rollout = stored.last_good or next(reversed(stored.history), None)
-            replicas = "fill" if wanted.deployment.replicas == "fill" else len(stored.slots)
-            deployment = replace(
-                wanted.deployment, replicas=replicas, port=stored.port or wanted.deployment.port
-            )
-            deployed.append(
-                replace(wanted, deployment=deployment, replay=rollout.launches if rollout else {})
-            )
-    return replace(goal, deployments=tuple(deployed))
-
-
-def _with_slots(goal: Goal, record: Record, placed: Mapping[str, Placed]) -> Record:
+def _with_slots(goal: Goal, observation: Observation, record: Record, placed: Mapping[str, Placed]) -> Record:
     removed = goal.removed(record)
     deployments = {name: each for name, each in record.deployments.items() if name not in removed}
     for wanted in goal.deployments:
+        stored = deployments.get(wanted.name, DeploymentRecord())
+        away = observation.unreachable.keys() & stored.frontends
         deployments[wanted.name] = replace(
-            deployments.get(wanted.name, DeploymentRecord()),
+            stored,
+            frontends=tuple(sorted({*frontend_hosts(wanted.deployment), *away})),
             slots=tuple(placed[wanted.name].slots),
             port=wanted.deployment.port,
         )
@@ -118,12 +145,26 @@ def _assignments(
 
 
 def _starts(
-    assignments: tuple[Assignment, ...], observation: Observation, settings: PoolSettings
+    goal: Goal, assignments: tuple[Assignment, ...], observation: Observation, settings: PoolSettings
 ) -> Iterator[Start]:
     running = observation.own_replicas()
+    secrets = {each.name: each.deployment.secrets for each in goal.deployments}
     for wanted in assignments:
         found = running.get(wanted.key)
-        start = compare(wanted, found, observation.fingerprints[wanted.deployment])
+        # A recorded launch can refer to another secret than the documents do under the same name.
+        refs = wanted.intent.launch.secrets
+        fingerprints = observation.fingerprints[wanted.deployment].items()
+        declared = secrets[wanted.deployment]
+        start = compare(wanted, found, {k: v for k, v in fingerprints if refs.get(k) == declared.get(k)})
+        may_restart = goal.restartable is None or wanted.slot.name in goal.restartable
+        if (
+            start
+            and start.action == "restart"
+            and found
+            and found.state in ("hung", "failed")
+            and not may_restart
+        ):
+            start = None
         if wanted.slot.host in settings.disruptive and (start is None or start.action == "wait"):
             start = Start(action="restart", wanted=wanted, found=found, reason="its host is tuned")
         if start:
@@ -143,6 +184,8 @@ def _removals(
             continue
         if deployment not in record.deployments:
             yield Removal(host=host, found=found, reason="its deployment is removed")
+        elif name.endswith(CANARY_SUFFIX):
+            yield Removal(host=host, found=found, reason="its trial is over")
         elif deployment in placed and hosts.get(name) != host:
             yield Removal(
                 host=host, found=found, reason=f"moves to {hosts[name]}" if name in hosts else "surplus"
@@ -175,7 +218,7 @@ def _waves(
         },
     )
     live = [Wave(tunings=settings.live)] if settings.live else []
-    return [*live, *host_by_host, *rest] if goal.destroy is None else [*rest, *host_by_host, *live]
+    return [*live, *rest, *host_by_host] if goal.destroy is None else [*rest, *host_by_host, *live]
 
 
 def _steps(wave: Wave) -> list[Step]:
@@ -195,9 +238,6 @@ def _record_steps(
     has_other_steps: bool,
 ) -> Iterator[Step]:
     """What only the record needs. Any other step writes it anyway."""
-    for host in sorted(record.drained.keys() ^ stored.drained.keys()):
-        detail = "goes out of service" if host in record.drained else "returns to service"
-        yield Step(action="record", subject=host, detail=detail)
     for name in launches if goal.refresh else ():
         detail = "looks up its image and model anew, and restarts its replicas if either has moved"
         yield Step(action="record", subject=name, deployment=name, detail=detail)
@@ -207,29 +247,12 @@ def _record_steps(
         before, after = stored.deployments.get(name), record.deployments.get(name)
         if before != after or (after and not is_settled(after, launches.get(name, {}))):
             yield Step(action="record", subject=name, deployment=name, detail="brings its record up to date")
+    if record.settings and record.settings[-1].verdict == "in-progress" and goal.destroy is None:
+        yield Step(action="record", subject="host settings", detail="ends a trial that was interrupted")
     for host, found in observation.hosts.items():
         behind = (found.record or Record()).number < stored.number and host not in record.drained
         if behind or (goal.destroy is not None and found.record and not stored.deployments):
             yield Step(action="record", subject=host, detail="catches up with the pool's record")
-
-
-def _unknown_hosts(goal: Goal, observation: Observation, stored: Record) -> Iterator[str]:
-    known = {*observation.hosts, *observation.unreachable}
-    for wanted in goal.deployments:
-        for host in sorted(set(wanted.deployment.placement.hosts) - known):
-            yield f'{wanted.name}: placement.hosts: the pool has no host "{host}"{suggest(host, known)}'
-    if (named := goal.drain or goal.undrain) and named not in known | stored.drained.keys():
-        yield f'the pool has no host "{named}"{suggest(named, known)}'
-
-
-def _host_warnings(observation: Observation, stored: Record, record: Record) -> Iterator[str]:
-    for host, found in observation.hosts.items():
-        yield from (f"{host}: {problem}" for problem in found.facts.problems)
-    for host in sorted(record.drained.keys() & stored.drained.keys()):
-        yield f"{host} is left alone until `undrain`: {record.drained[host]}"
-    used = {slot.host for each in stored.deployments.values() for slot in each.slots}
-    for host in sorted(used - observation.hosts.keys() - observation.unreachable.keys()):
-        yield f"{host} has left the inventory with replicas on it; put it back and drain it first"
 
 
 def _outages(waves: list[Wave], assignments: tuple[Assignment, ...]) -> Iterator[str]:

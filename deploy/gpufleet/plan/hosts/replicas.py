@@ -9,7 +9,7 @@ from gpufleet.engine import command
 from gpufleet.engine.images import image_reference
 from gpufleet.host.replicas.spec import SPEC_VERSION, ReplicaSpec
 from gpufleet.model.base import Value
-from gpufleet.model.hosts import Intent
+from gpufleet.model.hosts import Intent, Running
 from gpufleet.model.launch import Launch
 from gpufleet.model.record import Pins, Slot
 from gpufleet.spec.objects import ModelDeployment, Pool
@@ -50,6 +50,13 @@ def assign(pool: Pool, deployment: ModelDeployment, slot: Slot, launch: Launch, 
         commit=pins.commits.get(launch.model) if command.follows_hub(launch) else None,
     )
     return Assignment(deployment=deployment.name, slot=slot, intent=intent)
+
+
+def as_it_runs(running: Running) -> Assignment:
+    spec, hardware = running.replica.spec, running.launch.hardware
+    assert spec.intent
+    slot = Slot(name=spec.name, host=running.host, port=spec.port, hardware=hardware, devices=spec.devices)
+    return Assignment(deployment=spec.deployment, slot=slot, intent=spec.intent)
 
 
 def replica_spec(pool: Pool, assignment: Assignment) -> ReplicaSpec:

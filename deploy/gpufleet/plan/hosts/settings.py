@@ -10,7 +10,9 @@ from gpufleet.model.plan import Change, Step
 from gpufleet.model.record import DeviceRef, Record
 from gpufleet.model.tuning import HostTuning
 from gpufleet.plan.goal import Goal
+from gpufleet.plan.settings_trials import held_settings, rejected_settings
 from gpufleet.plan.tuning import facts_after, plan_host
+from gpufleet.plan.tuning import plan_settings as plan_given_settings
 
 # Begins the reason of a host that gpufleet drained by itself.
 TUNING_FAILED = "tuning failed: "
@@ -21,6 +23,7 @@ class PoolSettings:
     facts: dict[str, Facts] = field(default_factory=dict)  # of the hosts in service, once tuned
     live: dict[str, HostTuning] = field(default_factory=dict)
     disruptive: dict[str, HostTuning] = field(default_factory=dict)
+    is_held: bool = False  # at the last good settings, whatever the documents say
     warnings: list[str] = field(default_factory=list)
     blockers: list[str] = field(default_factory=list)
     decisions: list[str] = field(default_factory=list)
@@ -41,12 +44,24 @@ def plan_settings(goal: Goal, observation: Observation, record: Record) -> PoolS
     }
     settings.facts = {name: host.facts for name, host in in_service.items()}
     stays = record.deployments.keys() - goal.removed(record)
-    if goal.drain or (goal.destroy is not None and stays):
+    if goal.drain or goal.rollback is not None or (goal.destroy is not None and stays):
         return settings
+    rejected = rejected_settings(goal, record) if goal.destroy is None else None
+    if rejected:
+        then = "they are not tried again until the documents change" if goal.unattended else "trying again"
+        settings.warnings.append(
+            f"host settings {rejected.revision} were rejected ({rejected.reason}); {then}"
+        )
+    settings.is_held = goal.holds_settings or bool(rejected and goal.unattended)
     failed = sorted(host for host, reason in record.drained.items() if reason.startswith(TUNING_FAILED))
     for name, host in in_service.items():
         profile = goal.host_profile if goal.destroy is None else None
         tuning = plan_host(profile, goal.pool.name, host.facts, host.tuning)
+        if settings.is_held:
+            held = plan_given_settings(
+                held_settings(record, name, tuning), goal.pool.name, host.facts, host.tuning
+            )
+            tuning = replace(held, may_reboot=tuning.may_reboot)
         if goal.destroy is not None and goal.host_profile:
             tuning = replace(tuning, may_reboot=goal.host_profile.reboot == "ifNeeded")
         settings.warnings += (f"{name}: {note}" for note in tuning.notes)

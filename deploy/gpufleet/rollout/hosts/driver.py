@@ -5,20 +5,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import msgspec
+from msgspec.structs import replace
 
 from gpufleet.engine.command import served_model, url_scheme
 from gpufleet.engine.failures import explain_exit
+from gpufleet.gates.examination import obstacles
 from gpufleet.host.replicas.spec import loopback_for, url_of
 from gpufleet.model.errors import FleetError, InputError
 from gpufleet.model.facts import Facts
-from gpufleet.model.hosts import Intent, Observation, Replica
+from gpufleet.model.hosts import CANARY_SUFFIX, Intent, Observation, Replica
 from gpufleet.model.launch import API_KEY_VARIABLE
 from gpufleet.model.plan import Outcome
 from gpufleet.model.record import DeploymentRecord, Slot
 from gpufleet.model.status import DeploymentStatus, Endpoint, HostReport, PoolStatus, ReplicaStatus
 from gpufleet.plan.goal import Goal
 from gpufleet.plan.hosts.planner import plan_hosts
-from gpufleet.plan.hosts.replicas import listen_address
+from gpufleet.plan.hosts.replicas import as_it_runs, listen_address
+from gpufleet.plan.hosts.routes import routed_addresses
 from gpufleet.rollout.driver import Progress, Proposal
 from gpufleet.rollout.hosts.run import Run
 from gpufleet.spec.objects import ModelDeployment, Pool
@@ -43,31 +46,29 @@ class HostsDriver:
         planned = plan_hosts(goal, observation, observation.record)
 
         def carry_out(progress: Progress) -> Outcome:
-            session = Session(
-                self._hosts, observation, {each.name: available_secrets(each) for each in deployments}
-            )
-            return Run(goal, observation, planned, session, progress).carry_out()
+            session = Session(self._hosts, observation, deployments)
+            return Run(goal, session, lambda: self._observe(deployments), progress).carry_out()
 
-        return Proposal(planned.plan, carry_out)
+        tried = {each.wanted.name: each.wanted for trial in planned.trials for each in trial.canaries}
+        blockers = (
+            *planned.plan.blockers,
+            *(each for wanted in tried.values() for each in obstacles(wanted)),
+        )
+        fresh = {
+            each.name: planned.launches[each.name] for each in planned.goal.deployments if not each.replay
+        }
+        return Proposal(replace(planned.plan, blockers=blockers), carry_out, fresh)
 
     def status(self, deployments: Sequence[ModelDeployment]) -> PoolStatus:
         observation = self._hosts.observe(deployments)
         record = observation.record
         self._seen = dict(observation.own_replicas().items())
-        found = []
-        for deployment in deployments:
-            stored = record.deployments.get(deployment.name, DeploymentRecord())
-            replicas = tuple(self._replica_status(deployment, slot, observation) for slot in stored.slots)
-            revision = stored.last_good.revision if stored.last_good else None
-            found.append(
-                DeploymentStatus(
-                    name=deployment.name, pool=self._pool.name, revision=revision, replicas=replicas
-                )
-            )
-        unreachable = {
-            host: why for host, why in observation.unreachable.items() if host not in record.drained
-        }
-        return PoolStatus(deployments=tuple(found), unreachable=unreachable, drained=record.drained)
+        return PoolStatus(
+            deployments=tuple(self._deployment_status(each, observation) for each in deployments),
+            unreachable={h: why for h, why in observation.unreachable.items() if h not in record.drained},
+            drained=record.drained,
+            record=record,
+        )
 
     def logs(self, replicas: Sequence[ReplicaStatus], lines: int, follow: bool) -> Iterator[tuple[str, str]]:
         names = defaultdict(list)
@@ -88,10 +89,12 @@ class HostsDriver:
             served_model(launch),
             self._address(replica.host, spec.intent.listen),
         )
-        if not self._pool.ssh or tunnel.is_direct(self._ssh(replica.host), address, spec.port):
+        if not self._pool.ssh or tunnel.is_direct(self._hosts.ssh(replica.host), address, spec.port):
             yield Endpoint(url=url_of(scheme, address, spec.port), model=model, api_key=key)
             return
-        with tunnel.tunnel(self._ssh(replica.host), loopback_for(spec.intent.listen), spec.port) as port:
+        with tunnel.tunnel(
+            self._hosts.ssh(replica.host), loopback_for(spec.intent.listen), spec.port
+        ) as port:
             yield Endpoint(url=url_of(scheme, "127.0.0.1", port), model=model, api_key=key, via="ssh tunnel")
 
     def power(self, replicas: Sequence[ReplicaStatus], seconds: float) -> float | None:
@@ -123,6 +126,32 @@ class HostsDriver:
             raise FleetError(f"pool {self._pool.name}: no host can be used{reasons}")
         return observation
 
+    def _deployment_status(self, deployment: ModelDeployment, observation: Observation) -> DeploymentStatus:
+        stored = observation.record.deployments.get(deployment.name, DeploymentRecord())
+        canaries = [as_it_runs(each).slot for each in observation.running(deployment.name) if each.is_canary]
+        frontends = [
+            (host.name, each)
+            for host in observation.machines.values()
+            for each in host.frontends
+            if each.deployment == deployment.name
+        ]
+        replicas = [
+            self._replica_status(deployment, slot, observation) for slot in (*stored.slots, *canaries)
+        ]
+        if frontends:
+            routed = routed_addresses(observation, deployment.name)
+            replicas = [replace(each, routed=each.routed and each.name in routed) for each in replicas]
+        return DeploymentStatus(
+            name=deployment.name,
+            pool=self._pool.name,
+            revision=stored.last_good.revision if stored.last_good else None,
+            pinned=stored.pinned.revision if stored.pinned else None,
+            urls=tuple(
+                url_of("http", self._address(host, each.listen), each.port) for host, each in frontends
+            ),
+            replicas=tuple(replicas),
+        )
+
     def _replica_status(
         self, deployment: ModelDeployment, slot: Slot, observation: Observation
     ) -> ReplicaStatus:
@@ -151,13 +180,11 @@ class HostsDriver:
             revision=intent.launch.revision if intent else None,
             hardware=slot.hardware,
             gpus=len(found.spec.devices if found else slot.devices),
-            routed=state == "ready",
+            pci=tuple(sorted({ref.pci for ref in (found.spec.devices if found else slot.devices)})),
+            routed=state == "ready" and not slot.name.endswith(CANARY_SUFFIX),
         )
 
     def _address(self, host: str, listen: str) -> str:
         if not self._pool.ssh or listen not in _EVERY_ADDRESS:
             return loopback_for(listen)
-        return tunnel.host_address(self._ssh(host)) if host in self._hosts.logins else host
-
-    def _ssh(self, host: str) -> tuple[str, ...]:
-        return tunnel.ssh_command(self._hosts.logins[host], self._pool.ssh.config if self._pool.ssh else None)
+        return self._hosts.address(host) or host

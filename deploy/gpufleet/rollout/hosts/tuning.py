@@ -14,16 +14,20 @@ _REBOOT_SECONDS = 20 * 60  # GPU servers spend many minutes in their firmware
 _POLL_SECONDS = 3
 
 
-def tune(session: Session, tunings: Mapping[str, HostTuning], progress: Progress) -> dict[str, str]:
-    """Returns the hosts where it failed, with the reason."""
+def tune(
+    session: Session, tunings: Mapping[str, HostTuning], progress: Progress, trial: bool = False
+) -> dict[str, str]:
+    """Returns the hosts where it failed, with the reason. Settings on trial wait to be confirmed."""
     for host in tunings:
         progress.waiting(host, "tuning")
     failed = {}
-    for host, reply in session.ask({host: [_operation(each)] for host, each in tunings.items()}).items():
+    for host, reply in session.ask(
+        {host: [_operation(each, trial)] for host, each in tunings.items()}
+    ).items():
         error = reply.error
         if not error and reply.results[0]["pendingReboot"] and tunings[host].may_reboot:
             progress.waiting(host, "rebooting")
-            error = _reboot(session, host) or _verify(session, host, tunings[host])
+            error = _reboot(session, host) or _verify(session, host, _operation(tunings[host], trial))
         progress.waiting(host, None)
         if error:
             failed[host] = error
@@ -32,8 +36,8 @@ def tune(session: Session, tunings: Mapping[str, HostTuning], progress: Progress
     return failed
 
 
-def _operation(tuning: HostTuning) -> Json:
-    return {"op": "tune", "wanted": msgspec.to_builtins(tuning.wanted)}
+def _operation(tuning: HostTuning, trial: bool) -> Json:
+    return {"op": "tune", "wanted": msgspec.to_builtins(tuning.wanted), "trial": trial}
 
 
 def _reboot(session: Session, host: str) -> str | None:
@@ -49,8 +53,8 @@ def _reboot(session: Session, host: str) -> str | None:
     return f"it has not come back {_REBOOT_SECONDS // 60} minutes after its reboot"
 
 
-def _verify(session: Session, host: str, tuning: HostTuning) -> str | None:
-    reply = session.ask({host: [_operation(tuning)]})[host]
+def _verify(session: Session, host: str, operation: Json) -> str | None:
+    reply = session.ask({host: [operation]})[host]
     if not reply.error and (pending := reply.results[0]["pendingReboot"]):
         return f"{', '.join(change['setting'] for change in pending)} did not take effect at the reboot"
     return reply.error

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from gpufleet.host.agent import PROTOCOL_VERSION
 from gpufleet.host.files import Json
@@ -13,8 +14,10 @@ from gpufleet.host.site import has_systemd
 from gpufleet.model.errors import FleetError
 from gpufleet.model.hosts import Host, Observation
 from gpufleet.model.record import parse_record
+from gpufleet.plan.hosts.routes import frontend_hosts
 from gpufleet.spec.objects import ModelDeployment, Pool
 from gpufleet.targets.home import home
+from gpufleet.targets.hosts import tunnel
 from gpufleet.targets.hosts.transport import Login, Reply, Secrets, Transport
 from gpufleet.targets.secrets import available_secrets
 
@@ -38,7 +41,7 @@ class HostPool:
     def __init__(self, pool: Pool, transport: Transport) -> None:
         self.name = pool.name
         self.logins: dict[str, Login] = {}  # of the hosts that have answered
-        self._site = site_of(pool)
+        self._site, self._ssh = site_of(pool), pool.ssh
         self._transport = transport
 
     def observe(self, deployments: Sequence[ModelDeployment]) -> Observation:
@@ -51,13 +54,35 @@ class HostPool:
             each.name: {name: fingerprint(nonce, value) for name, value in available_secrets(each).items()}
             for each in deployments
         }
-        replies = self.ask_all({"op": "observe", "examine": sorted(fingerprints), "nonce": nonce})
-        return Observation(
+        operation = {"op": "observe", "examine": sorted(fingerprints), "nonce": nonce}
+        replies = self.ask_all(operation)
+        observation = Observation(
             pool=self.name,
             supervisor=self._site["supervisor"],
             hosts={name: _host(name, reply.results[0]) for name, reply in replies.items() if not reply.error},
             unreachable={name: reply.error for name, reply in replies.items() if reply.error},
             fingerprints=fingerprints,
+        )
+        frontends = {host for each in deployments for host in frontend_hosts(each)}
+        frontends |= {host for each in observation.record.deployments.values() for host in each.frontends}
+        return self._with_frontends(observation, frontends, operation) if frontends else observation
+
+    def ssh(self, host: str) -> tuple[str, ...]:
+        """The command that logs in to a host that has answered."""
+        return tunnel.ssh_command(self.logins[host], self._ssh.config if self._ssh else None)
+
+    def address(self, host: str) -> str | None:
+        return tunnel.host_address(self.ssh(host)) if self._ssh and host in self.logins else None
+
+    def _with_frontends(self, found: Observation, frontends: set[str], operation: Json) -> Observation:
+        others = self.ask({host: [operation] for host in frontends - {*found.hosts, *found.unreachable}})
+        outsiders = {name: _host(name, reply.results[0]) for name, reply in others.items() if not reply.error}
+        return replace(
+            found,
+            hosts={name: replace(host, address=self.address(name)) for name, host in found.hosts.items()},
+            outsiders={name: replace(host, address=self.address(name)) for name, host in outsiders.items()},
+            unreachable=found.unreachable
+            | {name: reply.error for name, reply in others.items() if reply.error},
         )
 
     def logs(
@@ -90,7 +115,9 @@ class HostPool:
         self, operations: Operations, token: str | None = None, secrets: Mapping[str, Secrets] | None = None
     ) -> dict[str, Reply]:
         requests = {host: self._request(each, token) for host, each in operations.items() if each}
-        return self._transport.ask(requests, secrets or {})
+        replies = self._transport.ask(requests, secrets or {})
+        self.logins |= {host: reply.login for host, reply in replies.items() if reply.login}
+        return replies
 
     def _request(self, operations: Sequence[Json], token: str | None) -> Json:
         return {
@@ -104,4 +131,4 @@ class HostPool:
 def _host(name: str, observed: Json) -> Host:
     host = msgspec.convert({**observed, "name": name, "record": None}, Host)
     record = parse_record(observed["record"], name) if observed["record"] else None
-    return msgspec.structs.replace(host, record=record)
+    return replace(host, record=record)

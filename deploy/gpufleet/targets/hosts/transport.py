@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 from gpufleet.host.files import Json
 from gpufleet.model.base import Value
-
-LOCAL_HOST = "localhost"
+from gpufleet.model.hosts import LOCAL_HOST as LOCAL_HOST
 
 Secrets = Mapping[str, Mapping[str, str]]  # by deployment, then by name
 
 # Operations that only read, or that leave the same state when done twice.
 _REPEATABLE = {"observe", "facts", "wait", "logs", "power", "renew", "record", "prepare"}
+_REPEATABLE |= {"apiKey", "throttling", "confirm", "route", "unroute"}
 _DROPPED = re.compile(r"Connection (reset|closed)|closed by remote host|Broken pipe|mux_client")
 
 
