@@ -22,7 +22,7 @@ GAUGES = {
     "deployment_pinned": "1 while a rollback holds the deployment at an older revision, else 0.",
     "deployment_document_missing": "1 while the deployment runs on after its document has gone, else 0.",
     "deployment_replicas_desired": "Replicas that there should be.",
-    "deployment_replicas_ready": "Replicas that are ready.",
+    "deployment_replicas_ready": "Replicas that are ready, without canaries.",
     "rollout_info": "The latest rollout, and its verdict.",
     "rollout_start_timestamp_seconds": "When the latest rollout began.",
     "rollout_gate_info": "Each gate of the latest rollout, and its verdict.",

@@ -14,6 +14,7 @@ from gpufleet.controller.worker import Worker
 from gpufleet.health.watcher import Finding
 from gpufleet.host.judgement import Health
 
+_AWAITS_ROLLOUT = Health("starting", "it waits for its turn in a rollout")
 _SILENT_POOL = Health("unknown", "its pool does not answer")
 
 
@@ -49,6 +50,8 @@ class Crew:
                 health = combined(status, survey.began, finding)
             else:
                 health = finding.health if finding else _SILENT_POOL
+            if health.state == "down" and pool.is_rolling_out(status.deployment):
+                health = _AWAITS_ROLLOUT
             seen.append((key, health, finding, status))
             if key in before and health.state not in (before[key].state, status.state):
                 self._surveying.wake()  # only the pool can say why

@@ -1,5 +1,6 @@
 """Writes what is known of pools, replicas and GPUs onto a page of metrics."""
 
+import time
 from collections import Counter
 from datetime import datetime
 
@@ -40,7 +41,8 @@ def write_pool(page: Page, pool: PoolState) -> None:
         page.add("pool_drift_steps", {**labels, "kind": "workload"}, len(drift(plan)) - tunings)
         page.add("pool_pending_decisions", labels, len(plan.decisions))
     _write_deployments(page, pool)
-    _write_gpus(page, pool)
+    if time.monotonic() < pool.reports_expire_at:
+        _write_gpus(page, pool)
     if survey:
         _write_hosts(page, pool, survey.status)
 
@@ -48,7 +50,7 @@ def write_pool(page: Page, pool: PoolState) -> None:
 def _write_deployments(page: Page, pool: PoolState) -> None:
     status = pool.survey.status if pool.survey else PoolStatus(deployments=())
     found = {each.name: each for each in status.deployments}
-    ready = Counter(key.deployment for key, replica in pool.replicas.items() if replica.state == "ready")
+    ready = Counter(key.deployment for key, replica in pool.replicas.items() if _counts_as_ready(replica))
     for deployment in pool.deployments:
         name, labels = deployment.name, {"pool": pool.name, "deployment": deployment.name}
         page.add("deployment_replicas_desired", labels, _desired_count(deployment, found.get(name)))
@@ -57,6 +59,11 @@ def _write_deployments(page: Page, pool: PoolState) -> None:
         page.add("deployment_replicas_ready", labels, ready[name] if name in found else None)
         if record := status.record.deployments.get(name):
             _write_history(page, labels, record)
+
+
+def _counts_as_ready(replica: Replica) -> bool:
+    is_kept_from_users = replica.status and replica.status.state == "ready" and not replica.status.routed
+    return replica.state == "ready" and not is_kept_from_users
 
 
 def _desired_count(deployment: ModelDeployment, status: DeploymentStatus | None) -> int | None:

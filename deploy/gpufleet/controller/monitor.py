@@ -117,10 +117,9 @@ class Monitor:
     def _stop_if_disturbed(self, name: str) -> None:
         """A rollout's gate and this test would spoil each other's figures."""
         pool = self._pool
-        record = pool.survey.status.record.deployments.get(name) if pool.survey else None
         if not pool.may_act:
             raise _SkippedError("this controller is stepping down")
-        if pool.is_acting or (record and record.latest and record.latest.verdict == "in-progress"):
+        if pool.is_acting or pool.is_rolling_out(name):
             raise _SkippedError("a rollout or a repair is under way")
 
 

@@ -36,6 +36,7 @@ class PoolState:
     endpoints: dict[Key, Endpoint] = field(default_factory=dict)
 
     reports: list[HostReport] = field(default_factory=list)
+    reports_expire_at: float = 0  # in case the next reading never returns
     known_gpus: dict[str, set[str]] = field(default_factory=dict)  # by host, all that it ever showed
 
     plan: Plan | None = None  # what is left to do
@@ -65,11 +66,20 @@ class PoolState:
         return [replica for deployment in deployments for replica in deployment.replicas]
 
     def repairable(self) -> list[Replica]:
-        """A replica is left alone where its pool cannot confirm the trouble, or a person has taken over."""
+        """One is left alone where its pool cannot confirm the trouble, or a person or a rollout has it."""
         if not self.survey or not self.survey.is_current:
             return []
         away = {None, *self.survey.status.drained, *self.survey.status.unreachable}
-        return [each for each in self.replicas.values() if each.status and each.status.host not in away]
+        return [
+            each
+            for key, each in self.replicas.items()
+            if each.status and each.status.host not in away and not self.is_rolling_out(key.deployment)
+        ]
+
+    def is_rolling_out(self, deployment: str) -> bool:
+        """By this controller or by anybody else."""
+        record = self.survey.status.record.deployments.get(deployment) if self.survey else None
+        return bool(record and record.latest and record.latest.verdict == "in-progress")
 
     def hive_mates(self, host: str | None, addresses: Collection[str]) -> list[str]:
         """The replicas that a reset of these GPUs would stop. Where it cannot be told, all on the host."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from gpufleet.controller.documents import Documents
+from gpufleet.controller.documents import Desired, Documents
 from gpufleet.controller.events import describe, log
 from gpufleet.controller.last_words import save_last_words
 from gpufleet.controller.pool import Drivers, PoolState
@@ -64,7 +64,7 @@ class Reconciler:
     def _reconcile(self) -> None:
         pool = self._pool
         try:
-            proposal = self._propose(self._goal())
+            proposal = self._propose([])
         except Exception:
             pool.plan = None
             raise
@@ -89,7 +89,7 @@ class Reconciler:
         """The pool examines each replica again as it plans, so a restart takes two verdicts."""
         confirmed: list[Order] = []
         try:
-            proposal = self._propose(self._repair_goal(orders))
+            proposal = self._propose(orders)
             if proposal is None or self._repairs.suspects_itself:
                 return
             _refuse_blocked(proposal.plan)
@@ -121,22 +121,10 @@ class Reconciler:
         else:
             log("restart", "warning", **about)
 
-    def _goal(self) -> Goal:
-        return replace(self._pool.desired.goal, unattended=True, restartable=frozenset())
-
-    def _repair_goal(self, orders: list[Order]) -> Goal:
-        """Only their deployments, so that another one's trouble cannot hold up a repair."""
-        goal, concerned = self._goal(), {order.replica.key.deployment for order in orders}
-        return replace(
-            goal,
-            deployments=tuple(each for each in goal.deployments if each.name in concerned),
-            restartable=frozenset(order.replica.key.replica for order in orders),
-            quarantine=frozenset(order.replica.key.replica for order in orders if order.quarantine),
-        )
-
-    def _propose(self, goal: Goal) -> Proposal | None:
-        """None where it would undo somebody's removal of a deployment whose document has gone."""
-        pool, desired, driver = self._pool, self._pool.desired, self._drivers.of(goal.pool)
+    def _propose(self, orders: list[Order]) -> Proposal | None:
+        """None if the documents have moved on, or somebody has removed a deployment that they lost."""
+        pool, desired = self._pool, self._pool.desired
+        driver, goal = self._drivers.of(desired.goal.pool), _goal(desired, orders)
         proposal = driver.propose(goal)
         if desired.vanished and drift(proposal.plan):
             self._documents.forget_removed(pool.name, driver.status(pool.deployments))
@@ -183,6 +171,18 @@ class _Progress:
     def waiting(self, subject: str, text: str | None) -> None:
         if text is not None:
             self.check()
+
+
+def _goal(desired: Desired, orders: list[Order]) -> Goal:
+    """A repair covers only its own deployments, so that another one's trouble cannot hold it up."""
+    concerned = {order.replica.key.deployment for order in orders}
+    return replace(
+        desired.goal,
+        unattended=True,
+        deployments=tuple(each for each in desired.goal.deployments if not orders or each.name in concerned),
+        restartable=frozenset(order.replica.key.replica for order in orders),
+        quarantine=frozenset(order.replica.key.replica for order in orders if order.quarantine),
+    )
 
 
 def _refuse_blocked(plan: Plan) -> None:

@@ -1,7 +1,11 @@
 """Reads the GPUs of a pool's hosts."""
 
+import time
+
 from gpufleet.controller.events import log
 from gpufleet.controller.pool import Drivers, PoolState
+
+_SLOWEST_READING_SECONDS = 180
 
 
 class Sensors:
@@ -28,4 +32,6 @@ class Sensors:
                 pool.reconcile_at = 0  # a GPU forgets its settings
             self._boots[report.host] = report.facts.boot_id
         # On Kubernetes a reading costs a pod on each node.
-        return pool.settings.reconcile_interval if spec.kubernetes else pool.settings.sensor_interval
+        pause = pool.settings.reconcile_interval if spec.kubernetes else pool.settings.sensor_interval
+        pool.reports_expire_at = time.monotonic() + pause + _SLOWEST_READING_SECONDS
+        return pause
