@@ -130,7 +130,21 @@ for c in 1 8; do
     --num-prompts $((c * 10)) --profile
 done
 """
+SCRIPT = """\
+#!/bin/bash
+set -a; : "${TP:=2}"; M=acme/Owl; declare -x A="$(date) ${M##*/}" B=$'a\\tb'
+[ -z "$EP" ] && F=(--x "<a>") || F+=(--y)
+if [[ $TP -gt 1 ]]; then N=$(( (TP + 1) * 2 )); elif true; then N=1; else unset N; fi
+case $N in 1) C=1;; esac
+cat > c.yaml <<EOF
+dtype: auto
+EOF
+run() { sudo env D=1 vllm serve "$M" --config c.yaml -O3 -tp $TP ${F[@]} --port 9 2>&1 | tee log; }
+podman run --mount type=bind,src=/a,dst=/b,ro --gpus device=0 --entrypoint bash acme/vllm \\
+  -c "python -m vllm.entrypoints.openai.api_server --model $M --host localhost"
+"""
 ALL = {
+    "script": SCRIPT,
     "recipe": RECIPE,
     "published": PUBLISHED,
     "mad": MAD,

@@ -79,7 +79,11 @@ def mangled_data(data, chance):
 @pytest.mark.parametrize("name", samples.ALL)
 def test_mangled_input_gives_valid_documents_or_one_clear_line(name, tmp_path):
     text, outcomes = samples.ALL[name], set()
-    data = None if name == "page" else yaml.safe_load(text.replace("\t", " ").replace("\\ud83e\\udd89", ""))
+    data = (
+        None
+        if name in ("page", "script")
+        else yaml.safe_load(text.replace("\t", " ").replace("\\ud83e\\udd89", ""))
+    )
     for seed in range(ROUNDS):
         chance = random.Random(seed)
         mangled = mangled_data(data, chance) if data and seed % 2 else mangled_text(text, chance)
