@@ -3,6 +3,7 @@
 from tests import standin
 from tests.documents import pool
 
+UNGATED = {"gates": {"answers": False}}
 LEFT_BEHIND = (
     "find /etc /var/lib /var/cache /root /home /fake/etc -xdev -name '*gpufleet*' "
     "-not -path '/var/lib/containers/*' -not -path '/var/lib/docker/*';"

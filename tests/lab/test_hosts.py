@@ -14,7 +14,7 @@ import pytest
 
 from tests import standin
 from tests.documents import AWKWARD, deployment, document, pool, profile
-from tests.lab.host_fleet import assert_nothing_is_left, rack, with_standin
+from tests.lab.host_fleet import UNGATED, assert_nothing_is_left, rack, with_standin
 from tests.lab.rig.hosts import venv_paths
 from tests.real.cpu_vllm import CACHE, ENV, PROFILE, cpu_vllm
 from tests.running import Operator, eventually, launch_of
@@ -42,7 +42,9 @@ def test_a_process_pool_from_apply_to_destroy(gpufleet, start_hosts, monkeypatch
             model="/opt/my models/tiny", args={"chat-template": AWKWARD, **args}, env=env, mounts=mounts
         )
         chat = deployment(
-            replicas=replicas, secrets={"VLLM_API_KEY": {"env": "MY_KEY"}}, rollout={"maxUnavailable": 2}
+            replicas=replicas,
+            secrets={"VLLM_API_KEY": {"env": "MY_KEY"}},
+            rollout=UNGATED | {"maxUnavailable": 2},
         )
         return model, rack(hosts, "process", hosts.ops_inventory), chat
 
@@ -103,7 +105,7 @@ def test_a_container_pool_from_apply_to_destroy(
                 replicas=replicas,
                 secrets={"HF_TOKEN": {"env": "HF_TOKEN"}},
                 container={"args": ["--env=EXTRA=1", "--shm-size=3g"]},
-                rollout={"maxUnavailable": "100%"},
+                rollout=UNGATED | {"maxUnavailable": "100%"},
             ),
         )
 
@@ -154,7 +156,7 @@ def test_an_unreachable_host_keeps_its_replicas_while_the_rest_go_on(gpufleet, s
     hosts = n1, n2, _ = with_standin(start_hosts(3))
 
     def fleet(value):
-        chat = deployment(replicas=3, rollout={"maxUnavailable": 3})
+        chat = deployment(replicas=3, rollout=UNGATED | {"maxUnavailable": 3})
         return profile(model="/models/tiny", env={"V": value}), rack(hosts, "process"), chat
 
     gpufleet.apply(*fleet("old"))
@@ -234,7 +236,7 @@ def test_a_site_with_no_internet_builds_its_environment_from_mirrors(gpufleet, s
 
     def fleet(requirement):
         model = profile(engine={"install": {"pip": [requirement]}})
-        return model, rack(hosts, "process", mirrors=mirrors), deployment()
+        return model, rack(hosts, "process", mirrors=mirrors), deployment(rollout=UNGATED)
 
     gpufleet.apply(*fleet("vllm==1.0"))
     replica = gpufleet.replicas(code=0)["chat-0"]
@@ -264,7 +266,7 @@ def test_real_vllm_is_deployed_over_ssh_and_load_tested_through_a_tunnel(gpuflee
             model=str(vllm.model), engine={"command": vllm.command, "version": "0.32.0"}, args=args, env=ENV
         ),
         rack(hosts, "process"),
-        deployment(listen="127.0.0.1", secrets={"VLLM_API_KEY": {"env": "MY_KEY"}}),
+        deployment(listen="127.0.0.1", secrets={"VLLM_API_KEY": {"env": "MY_KEY"}}, rollout=UNGATED),
         document("LoadTest", "short", inputLen=16, outputLen=8, concurrency=[2], numPrompts=4),
     )
     question = {

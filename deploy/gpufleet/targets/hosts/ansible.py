@@ -25,6 +25,8 @@ from gpufleet.targets.archive import agent_archive
 from gpufleet.targets.hosts.transport import LOCAL_HOST, Reply, Secrets, is_repeatable, was_dropped
 
 _FORKS = 32
+# A read from a wedged GPU never returns, and one such host must not hold up a look at the whole pool.
+_LOOK_SECONDS = 120
 # Without these, a host that loses power in the middle of a call would hold it for ever.
 KEEP_ALIVE = ("-o", "ServerAliveInterval=10", "-o", "ServerAliveCountMax=3")
 
@@ -61,7 +63,8 @@ class AnsibleTransport:
     def ask_all(self, request: Json) -> dict[str, Reply]:
         pattern = self._pool.ssh.group if self._pool.ssh else LOCAL_HOST
         repeatable = is_repeatable(request)
-        replies = self._run(pattern, {"gpufleet_request": json.dumps(request)}, lambda _: repeatable)
+        variables = {"gpufleet_request": json.dumps(request), "gpufleet_timeout": str(_LOOK_SECONDS)}
+        replies = self._run(pattern, variables, lambda _: repeatable)
         if not replies:
             raise InputError(
                 f'pool {self._pool.name}: the inventory has no host in "{pattern}"; check ssh.group'
@@ -129,6 +132,7 @@ class AnsibleTransport:
         play = {
             "hosts": "{{ gpufleet_hosts }}",
             "gather_facts": False,
+            "timeout": "{{ gpufleet_timeout | default(0) | int }}",
             "become": ssh is not None and ssh.become,
             "vars": _ROLE_VARIABLES,
             "roles": ["gpufleet_agent"],
@@ -228,6 +232,8 @@ def _reply(event: Json) -> Reply | None:
         return msgspec.convert(
             {**json.loads(base64.b64decode(result["reply"])), "login": result["login"]}, Reply
         )
+    if "timedout" in result:
+        return Reply(error=f"no answer in {_LOOK_SECONDS} s; a GPU or its driver may hang", unreachable=True)
     if event.get("event") in ("runner_on_failed", "runner_on_unreachable"):
         said = " ".join(f"{result.get('msg', '')} {result.get('module_stderr', '')}".split())
         said = said.removeprefix("Task failed: ").removeprefix("Failed to connect to the host via ssh: ")
