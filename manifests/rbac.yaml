@@ -15,8 +15,8 @@ rules:
   # The pool's record, and its lock.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, create, update, delete]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update, delete]}
-  # Pods are created to pull an image, and deleted to try a failed one again.
-  - {apiGroups: [""], resources: [pods], verbs: [get, list, create, delete]}
+  # Pods are created to fetch an image or weights, patched to be routed or unrouted, and deleted when they fail.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, create, patch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}
   - {apiGroups: [""], resources: [events], verbs: [list]}

@@ -20,6 +20,14 @@ from tests.lab.rig.system import run
 MI300X = {"amd.com/gpu.device-id": "74a1"}
 MI355X = {"amd.com/gpu.device-id": "75a3"}
 MODEL = "org/model"
+NONSENSE = " zq"  # what users get from a stand-in with STANDIN_NONSENSE
+QUICK_GATES = {"answers": {"longPromptTokens": 256}}
+
+
+def wrapped(folder, script):
+    """A profile's fields that run a line of shell before the engine, with a folder of the test's mounted."""
+    command = ["sh", "-c", f'{script}; exec vllm serve "$@"', "sh"]
+    return {"engine": {"command": command}, "mounts": [{"host": str(folder)}]}
 
 
 def rbac(file, namespace):
@@ -28,16 +36,23 @@ def rbac(file, namespace):
 
 
 class Events(list):
-    event = list.append
+    """`react` is called with each, in the thread of the run."""
+
+    def react(self, text):
+        pass
+
+    def event(self, text):
+        self.append(text)
+        self.react(text)
 
     def waiting(self, subject, text):
         pass
 
 
 class Fleet:
-    """One profile, pool and deployment, called chat, on a node with eight MI300X."""
+    """One profile, pool and deployment, called chat, on a node with eight MI300X. Gates cost seconds."""
 
-    def __init__(self, cluster, namespace, folder):
+    def __init__(self, cluster, namespace, folder, gated=False):
         self.cluster, self.namespace, self.path = cluster, namespace, folder / "fleet.yaml"
         self.events = Events()
         self.specs = {}
@@ -47,19 +62,20 @@ class Fleet:
         self.edit(
             profile={"model": MODEL, "engine": {"image": "localhost/standin:1", "version": "0.32.0"}},
             pool={"kubernetes": {"kubeconfig": str(login)}},
-            deployment={"profile": "chat", "pool": "chat"},
+            deployment={"profile": "chat", "pool": "chat", "rollout": {"gates": {"answers": gated}}},
         )
 
     def grant(self, file):
         self.cluster.apply(*rbac(file, self.namespace), namespace=self.namespace)
 
     def edit(self, name="chat", **changes):
-        """Merges into the spec of the profile, pool, deployment or host profile. None removes."""
+        """Merges into the spec of the profile, pool, deployment, host profile or load test. None removes."""
         kinds = {
             "profile": "ModelProfile",
             "pool": "Pool",
             "deployment": "ModelDeployment",
             "host": "HostProfile",
+            "load": "LoadTest",
         }
         self.specs = patched(
             self.specs, {f"{kinds[kind]}/{name}": change for kind, change in changes.items()}
@@ -130,6 +146,12 @@ class Fleet:
             for item in found
         }
 
+    def recorded(self):
+        return self.status().record.deployments["chat"]
+
+    def verdicts(self):
+        return [each.verdict for each in self.recorded().history]
+
     def service_address(self, name="chat"):
         return self.get(f"service/{name}")["spec"]["clusterIP"]
 
@@ -149,6 +171,8 @@ def stream(address, tokens, port=8000):
             text = reply.read().decode()
         except (OSError, http.client.HTTPException) as error:
             return repr(error)
+    if NONSENSE in text:
+        return "nonsense"
     return (
         "complete" if text.count('"text"') == tokens and "[DONE]" in text else f"{reply.status} {text[-200:]}"
     )

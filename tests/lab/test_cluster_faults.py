@@ -57,7 +57,7 @@ def test_each_way_of_not_starting_fails_its_own_deployment_with_the_cause(fleet,
     }
     fleet.cluster.set_node({"amd.com/gpu.device-id": "74a1"}, {"amd.com/gpu": 16})
     for name, (profile, pod) in cases.items():
-        deployment = {"profile": name, "pool": "chat", "pod": pod}
+        deployment = {"profile": name, "extends": "chat", "pod": pod}
         fleet.edit(name, profile={"extends": "chat", **profile}, deployment=deployment)
     failures = {
         failure.subject.removeprefix("Deployment/").partition("-")[0]: failure

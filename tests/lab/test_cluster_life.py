@@ -31,12 +31,14 @@ def record_text(fleet):
 
 def test_the_commands_carry_a_deployment_from_apply_to_destroy(fleet, monkeypatch):
     monkeypatch.setenv("KEY", MARKER)
+    fleet.edit(deployment={"rollout": None})
     fleet.edit(
         profile={"args": {"chat-template": AWKWARD, "tensor-parallel-size": 2}, "env": {"ODD": AWKWARD}},
         deployment={"replicas": 2, "secrets": {"VLLM_API_KEY": {"env": "KEY"}}, "pod": {"cpu": 0.01}},
     )
     first = fleet.cli("apply", "--yes")
     assert first.stderr.count("generated a token") == 2
+    assert "the answers gate passed on mi300x" in first.stderr
     launch = fleet.engine(fleet.pods()[0], "launch")
     assert launch["argv"][launch["argv"].index("--chat-template") + 1] == launch["env"]["ODD"] == AWKWARD
     assert launch["env"]["VLLM_API_KEY"] == MARKER
@@ -185,6 +187,14 @@ def test_a_hung_engine_shows_in_status_and_a_tunnel_carries_long_streams_and_log
             follower.kill()
     fleet.engine(pod, "fault", {"hang": True})
     assert fleet.status().deployments[0].replicas[0].state == "hung"
+
+
+@pytest.mark.slow
+def test_kubelet_restarts_a_hung_engine_with_no_controller(fleet):
+    fleet.edit(profile={"env": {"GPUFLEET_HANG_SECONDS": 10}}, deployment={"rollout": {"drainTimeout": "1s"}})
+    fleet.apply()
+    fleet.engine(fleet.pods()[0], "fault", {"hang": True})
+    wait_for(lambda: fleet.pods()[0]["status"]["containerStatuses"][0]["restartCount"], "a restart", 90, 1)
 
 
 @pytest.mark.slow

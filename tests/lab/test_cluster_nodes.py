@@ -18,7 +18,7 @@ from gpufleet.spec.objects import Pool
 from gpufleet.targets.archive import PACKAGE, agent_archive
 from gpufleet.targets.cluster.nodes import NodeAgents
 from tests import fake_amdgpu as fake
-from tests.lab.cluster_fleet import MI300X, Fleet
+from tests.lab.cluster_fleet import MI300X, QUICK_GATES, Fleet, stream, wrapped
 from tests.lab.fake_gpus import fake_root
 from tests.lab.rig.system import wait_for
 
@@ -117,6 +117,78 @@ def test_a_node_goes_from_one_tp8_replica_to_64_devices_and_back(fleet, small_re
         )
         assert [each.gpus for each in fleet.status().deployments[0].replicas] == [8]
         assert not (fleet.root / "var/lib/gpufleet").exists()
+
+
+def test_a_live_setting_is_undone_where_the_gates_fail_it_and_kept_where_they_pass(fleet):
+    fleet.edit(deployment={"rollout": {"gates": QUICK_GATES}})
+    fleet.apply()
+    (pod,) = fleet.pods()
+    fleet.events.react = lambda _: fleet.engine(pod, "fault", {"nonsense": not fleet.gpus.numa_balancing})
+    fleet.edit(host={"numaBalancing": False})
+    assert fleet.steps() == [("gate", "node1"), ("tune", "node1")]
+    (failure,) = fleet.attempt().failures
+    assert (failure.subject, "the answers gate failed" in failure.message) == ("node1", True)
+    assert (fleet.gpus.numa_balancing, fleet.steps(unattended=True)) == (1, [])
+
+    fleet.events.react = lambda _: None
+    fleet.apply()
+    assert [(each.verdict, each.undone) for each in fleet.status().record.settings] == [
+        ("failed", True),
+        ("good", False),
+    ]
+    assert (fleet.gpus.numa_balancing, fleet.steps()) == (0, [])
+
+
+@pytest.mark.slow
+def test_partitions_are_tried_on_a_cordoned_node_and_undone_also_after_a_crash(fleet, tmp_path):
+    class Killed(BaseException):
+        pass
+
+    def kill(text):
+        if "canary: created" in text:
+            raise Killed
+
+    def follow_partitions(text):
+        (tmp_path / "env").write_text(
+            f"export STANDIN_NONSENSE={int(modes(fleet.gpus) != {('SPX', 'NPS1')})}"
+        )
+        if "gate failed" in text:
+            seen.append(
+                (is_cordoned(fleet), [pod["spec"].get("nodeName") for pod in fleet.pods()].count("node1"))
+            )
+
+    seen = []
+    fleet.events.react = follow_partitions
+    fleet.edit(profile=wrapped(tmp_path, f". {tmp_path}/env"), deployment={"rollout": {"gates": QUICK_GATES}})
+    with device_plugin(fleet):
+        fleet.apply()
+        fleet.edit(host=CPX)
+        fleet.events.react = kill
+        with pytest.raises(Killed):
+            fleet.apply()
+        assert (modes(fleet.gpus), is_cordoned(fleet)) == ({("CPX", "NPS4")}, True)
+
+        fleet.events.react = follow_partitions
+        outcome = fleet.attempt()
+        assert (["are rejected" in each.message for each in outcome.failures], seen) == ([True], [(True, 1)])
+        assert (modes(fleet.gpus), is_cordoned(fleet)) == ({("SPX", "NPS1")}, False)
+        wait_for(lambda: stream(fleet.service_address(), 1) == "complete", "the Service", 10)
+        assert fleet.steps(unattended=True) == []
+
+
+def test_a_controller_restarts_only_the_pods_that_it_names_and_quarantines_by_node(fleet):
+    fleet.edit(pool={"hostProfile": None}, deployment={"replicas": 2})
+    fleet.apply()
+    sick, well = sorted(fleet.pod_names())
+    fleet.engine(fleet.get(f"pod/{sick}"), "fault", {"hang": True})
+    assert fleet.steps(unattended=True, restartable=frozenset()) == []
+    fleet.apply(unattended=True, restartable=frozenset([sick, well]))
+    assert (fleet.pod_names() & {sick, well}, len(fleet.pods())) == ({well}, 2)
+
+    fleet.edit(deployment={"replicas": 1})
+    fleet.apply(unattended=True, quarantine=frozenset([well]))
+    assert (is_cordoned(fleet), fleet.status().drained["node1"].startswith("quarantined")) == (True, True)
+    assert well not in fleet.pod_names()
 
 
 def test_a_node_that_still_offers_8_has_not_converged_and_stays_drained(fleet):

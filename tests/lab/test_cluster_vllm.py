@@ -10,7 +10,7 @@ from tests.real.cpu_vllm import ENV, PROFILE, cpu_vllm
 
 @pytest.mark.slow
 def test_real_vllm_answers_through_the_service(cluster, namespace, tmp_path):
-    vllm, fleet = cpu_vllm(), Fleet(cluster, namespace, tmp_path)
+    vllm, fleet = cpu_vllm(), Fleet(cluster, namespace, tmp_path, gated=True)
     (packages,) = vllm.venv.glob("lib/python3*/site-packages")
     profile = {
         "model": str(vllm.model),
@@ -20,7 +20,8 @@ def test_real_vllm_answers_through_the_service(cluster, namespace, tmp_path):
         "mounts": [{"host": str(vllm.venv), "readOnly": True}],
         "startTimeout": "4m",
     }
-    fleet.edit(profile=profile, pool={"hardware": "cpu"})
+    gates = {"answers": {"longPromptTokens": 256}}
+    fleet.edit(profile=profile, pool={"hardware": "cpu"}, deployment={"rollout": {"gates": gates}})
     fleet.apply()
     wait_for(lambda: fleet.get("endpoints/chat").get("subsets"), "the Service")
     question = {"model": "smol", "prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}

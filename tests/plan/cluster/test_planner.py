@@ -20,7 +20,7 @@ def test_an_update_surges_only_onto_gpus_that_are_spare(nodes, taken, surge):
     planned = plan(goal(wanted(tp=8, profile=NEW_IMAGE)), found)
     assert limits(planned) == {"maxSurge": surge, "maxUnavailable": 1 - surge}
     assert any("outage" in warning for warning in planned.plan.warnings) == (not surge)
-    assert [change.field for change in planned.plan.steps[0].changes] == ["image"]
+    assert [change.field for change in planned.plan.steps[-1].changes] == ["image"]
 
 
 def test_two_updates_do_not_count_on_the_same_spare_node():
@@ -97,6 +97,7 @@ def test_a_type_that_leaves_the_map_is_removed_after_its_successor_is_made():
     found = deployed(goal(wanted(replicas={"mi300x": 1})), [node("n1"), node("n2", "mi355x")])
     steps = plan(goal(wanted(replicas={"mi355x": 1})), found).plan.steps
     assert [(step.action, step.subject) for step in steps] == [
+        ("gate", "Deployment/chat-mi355x-canary"),
         ("create", "Deployment/chat-mi355x"),
         ("remove", "Deployment/chat-mi300x"),
     ]

@@ -81,8 +81,14 @@ def deployed(wish, nodes, others=(), later_nodes=None):
     assert planned.plan.blockers == ()
     objects, pods, records = {}, [], {}
     for each in planned.objects.deployments:
-        objects |= {key_of(write.body): _stored(write.body) for write in each.writes}
-        begun = begin_rollout(DeploymentRecord(objects=tuple(each.keys)), each.launches, by="test", now="now")
+        objects |= {key_of(write.body): stored(write.body) for write in each.writes}
+        begun = begin_rollout(
+            DeploymentRecord(objects=tuple(each.keys)),
+            each.launches,
+            by="test",
+            now="now",
+            replicas=each.counts,
+        )
         records[each.name] = finish_rollout(begun, "good")
         for share in each.shares:
             for _ in range(share.count):
@@ -107,7 +113,7 @@ def _has_room(home, share, pods):
     )
 
 
-def _stored(body):
+def stored(body):
     def fields(value):
         return {f"f:{name}": fields(item) for name, item in value.items()} if isinstance(value, dict) else {}
 

@@ -45,6 +45,11 @@ class Capacity:
         """How many more such pods fit."""
         return sum(self._room_by_node(demands).values())
 
+    def room_on(self, node: str, demands: Demands) -> int:
+        return self._room_by_node(demands, [each for each in self._nodes if name_of(each) == node]).get(
+            node, 0
+        )
+
     def claim(self, demands: Demands, count: int) -> None:
         """Sets aside room for pods, on the emptiest nodes first, as the scheduler tends to."""
         if count <= 0:
@@ -55,13 +60,13 @@ class Capacity:
             room[node] -= 1
             self._free[node].subtract(needs)
 
-    def _room_by_node(self, demands: Demands) -> dict[str, int]:
+    def _room_by_node(self, demands: Demands, nodes: Sequence[Json] | None = None) -> dict[str, int]:
         needs = +demands.needs
         return {
             name_of(node): max(
                 0, min(self._free[name_of(node)][name] // need for name, need in needs.items())
             )
-            for node in self._nodes
+            for node in (self._nodes if nodes is None else nodes)
             if demands.admits(node)
         }
 

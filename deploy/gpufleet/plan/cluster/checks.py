@@ -55,6 +55,7 @@ def _on_cluster(pool: Pool, wanted: Wanted) -> Mistakes:
     chosen = "where the device plugin chooses the GPUs"
     idle: list[tuple[FieldPath, object, str]] = [
         (("listen",), deployment.listen, "where engines listen on their pod's address"),
+        (("frontend",), deployment.frontend, "where the Service is the stable address"),
         (("placement", "gpus"), deployment.placement.gpus, chosen),
         (("placement", "excludeGpus"), deployment.placement.exclude_gpus, chosen),
         (("container", "args"), deployment.container.args, "where pod.patch takes its place"),

@@ -18,7 +18,10 @@ from gpufleet.plan.cluster.workload import digest
 from gpufleet.plan.diff import value_changes
 
 _STAMP_VERSION = "1"
-_UNSTAMPED = {"metadata": {"annotations": {names.APPLIED: None}}, "spec": {"replicas": None}}
+_UNSTAMPED = {
+    "metadata": {"annotations": {names.APPLIED: None, names.FULL_COUNT: None}},
+    "spec": {"replicas": None},
+}
 # These follow from the inputs, from the other fields, or from how many GPUs happen to be spare.
 _DERIVED = {"spec": {"template": None, "strategy": None}}
 _QUANTITIES = (".resources.", ".sizeLimit")

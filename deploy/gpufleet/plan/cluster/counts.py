@@ -1,8 +1,10 @@
 """Shares a deployment's replicas among GPU types."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from gpufleet.hardware.table import Hardware, by_name
+from gpufleet.host.files import Json
+from gpufleet.plan.cluster import names
 from gpufleet.plan.goal import Wanted
 from gpufleet.spec.objects import ModelDeployment
 
@@ -15,6 +17,17 @@ def counts_by_type(deployment: ModelDeployment) -> dict[str, int] | None:
         if isinstance(replicas, dict)
         else None
     )
+
+
+def full_count(live: Json | None) -> int:
+    """A Deployment's replicas, with those whose GPUs a canary has taken."""
+    noted = names.dig(live, "metadata", "annotations", names.FULL_COUNT)
+    return int(noted or names.dig(live, "spec", "replicas") or 0)
+
+
+def running_counts(workloads: Iterable[Json]) -> dict[str, int]:
+    stable = (item for item in workloads if names.label(item, names.TRACK) == names.STABLE)
+    return {names.label(item, names.HARDWARE) or "": full_count(item) for item in stable}
 
 
 def objection(wanted: Wanted, hardware: Hardware) -> str | None:

@@ -1,6 +1,6 @@
 """From a goal and a snapshot to the objects that must be written or deleted."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from gpufleet.hardware.table import by_name
@@ -8,14 +8,21 @@ from gpufleet.host.files import Json
 from gpufleet.model.launch import Launch, combined_revision
 from gpufleet.model.plan import Action, Step
 from gpufleet.plan.cluster import names, objects, remarks, writes
+from gpufleet.plan.cluster.canaries import Canary, plan_canaries
 from gpufleet.plan.cluster.capacity import Capacity
-from gpufleet.plan.cluster.counts import counts_by_type, objection
+from gpufleet.plan.cluster.counts import counts_by_type, objection, running_counts
 from gpufleet.plan.cluster.names import key_of, name_of
 from gpufleet.plan.cluster.offers import Offer, catalogue_offer, find_offers, gpus_of, hardware_of
 from gpufleet.plan.cluster.patch import patched
-from gpufleet.plan.cluster.pods import judge
 from gpufleet.plan.cluster.readiness import is_complete
-from gpufleet.plan.cluster.secrets import missing_secrets, own_data, secrets_stamp
+from gpufleet.plan.cluster.repairs import pods_to_replace
+from gpufleet.plan.cluster.secrets import (
+    earlier_secrets,
+    missing_secrets,
+    own_data,
+    secrets_stamp,
+    with_replayed_secrets,
+)
 from gpufleet.plan.cluster.sizing import Share, Sizing, size_all
 from gpufleet.plan.cluster.snapshot import Snapshot
 from gpufleet.plan.cluster.workload import Workload
@@ -24,19 +31,27 @@ from gpufleet.plan.goal import Goal, Wanted
 from gpufleet.plan.history import is_settled
 
 SecretValues = Mapping[str, Mapping[str, str]]  # by deployment and variable
+Counts = Mapping[str, dict[str, int]]  # by deployment and GPU type
 
 
 @dataclass
 class DeploymentPlan:
     name: str
+    wanted: Wanted | None = None
     launches: dict[str, Launch] = field(default_factory=dict)
     shares: list[Share] = field(default_factory=list)  # those that have a Deployment, or get one
     keys: list[str] = field(default_factory=list)  # of every object that it is to have
+    running: dict[str, int] = field(default_factory=dict)  # its replicas by GPU type, before the plan
     secret: Write | None = None
+    canaries: list[Canary] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
     failed_pods: list[Json] = field(default_factory=list)  # to delete, so that they are tried again now
     stale: list[Json] = field(default_factory=list)  # to delete once the rest serves
     steps: list[Step] = field(default_factory=list)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {share.workload.launch.hardware: share.count for share in self.shares}
 
     def add(self, action: Action, subject: str, detail: str = "") -> None:
         self.steps.append(Step(action=action, subject=subject, deployment=self.name, detail=detail))
@@ -54,13 +69,17 @@ class ObjectsPlan:
         return [plan for plan in self.deployments if plan.steps]
 
 
-def plan_objects(goal: Goal, snapshot: Snapshot, secrets: SecretValues) -> ObjectsPlan:
-    return _Planner(goal, snapshot, secrets).plan()
+def plan_objects(
+    goal: Goal, snapshot: Snapshot, secrets: SecretValues, counts: Counts | None = None
+) -> ObjectsPlan:
+    """The goal is a steered one. `counts` hold in place of the documents' own."""
+    return _Planner(goal, snapshot, secrets, counts or {}).plan()
 
 
 class _Planner:
-    def __init__(self, goal: Goal, snapshot: Snapshot, secrets: SecretValues) -> None:
-        self._goal, self._snapshot, self._values = goal, snapshot, secrets
+    def __init__(self, goal: Goal, snapshot: Snapshot, secrets: SecretValues, counts: Counts) -> None:
+        self._goal, self._snapshot, self._values, self._counts = goal, snapshot, secrets, counts
+        self._canaries: dict[str, list[Canary]] = {}
         self._result = ObjectsPlan()
 
     def plan(self) -> ObjectsPlan:
@@ -73,8 +92,11 @@ class _Planner:
             result.warnings.append(
                 "the weight cache stays: on Kubernetes, its claim or folder is yours to delete"
             )
-        sizings = [self._sizing(wanted) for wanted in goal.deployments if wanted.name not in removed]
+        staying = (wanted for wanted in goal.deployments if wanted.name not in removed)
+        sizings = [self._sizing(with_replayed_secrets(wanted)) for wanted in staying]
         size_all(sizings, self._capacity(removed))
+        if any(share.restarts or not share.live for sizing in sizings for share in sizing.shares):
+            self._canaries = plan_canaries(sizings, snapshot, self._capacity(removed))
         for sizing in sizings:
             self._remark(sizing)
         result.deployments = [self._deployment(sizing) for sizing in sizings if sizing.shares]
@@ -111,19 +133,22 @@ class _Planner:
 
     def _add_stale(self, plan: DeploymentPlan) -> None:
         for key in self._snapshot.recorded(plan.name).objects:
-            if key not in plan.keys and (live := self._snapshot.own(key, plan.name)):
+            live = self._snapshot.own(key, plan.name)
+            is_leftover = live and plan.wanted and names.label(live, names.TRACK) == names.CANARY
+            if live and key not in plan.keys and not is_leftover:
                 plan.stale.append(live)
                 plan.add("remove", key)
 
     def _sizing(self, wanted: Wanted) -> Sizing:
         snapshot, deployment = self._snapshot, wanted.deployment
+        offers = find_offers(self._goal.pool, snapshot.nodes or (), snapshot.own_workloads(wanted.name))
+        sizing, pins = Sizing(wanted, kept=self._kept(wanted)), snapshot.recorded(wanted.name).pins
+        launches = [(offer, wanted.launch_on(offer.hardware)) for offer in self._usable(sizing, offers)]
         secrets = snapshot.secrets
-        if secret := self._secret(wanted):
+        if secret := self._secret(wanted, [launch for _, launch in launches]):
             secrets = secrets | {name_of(secret): patched(secrets.get(name_of(secret)), secret)}
         self._block(wanted, *missing_secrets(deployment, secrets))
-        sizing, pins = Sizing(wanted), snapshot.recorded(wanted.name).pins
-        for offer in self._offers(wanted):
-            launch = wanted.launch_on(offer.hardware)
+        for offer, launch in launches:
             workload = Workload(
                 self._goal.pool, deployment, launch, offer, pins, secrets_stamp(deployment, secrets)
             )
@@ -134,15 +159,25 @@ class _Planner:
             sizing.shares.append(Share(workload, live, pods, snapshot.autoscalers.get(workload.key)))
         return sizing
 
-    def _secret(self, wanted: Wanted) -> Json | None:
+    def _kept(self, wanted: Wanted) -> dict[str, int] | None:
+        """A map that names a type on which a replayed revision never ran was written for another one."""
+        kept, given = self._counts.get(wanted.name), counts_by_type(wanted.deployment) or {}
+        if kept is None and given.keys() - wanted.replay.keys():
+            kept = running_counts(self._snapshot.own_workloads(wanted.name))
+        return kept if kept and any(name in kept for name in wanted.replay) else None
+
+    def _secret(self, wanted: Wanted, launches: Collection[Launch]) -> Json | None:
+        secrets = {
+            **earlier_secrets(self._snapshot.recorded(wanted.name), launches),
+            **wanted.deployment.secrets,
+        }
         live = self._snapshot.own(f"Secret/{names.secret_name(wanted.name)}", wanted.name)
-        data = own_data(wanted.deployment, self._values.get(wanted.name, {}), live)
+        data = own_data(secrets, self._values.get(wanted.name, {}), live)
         return objects.secret_object(self._goal.pool, wanted.deployment, data) if data else None
 
-    def _offers(self, wanted: Wanted) -> list[Offer]:
-        pool, nodes = self._goal.pool, self._snapshot.nodes
-        offers = find_offers(pool, nodes or (), self._snapshot.own_workloads(wanted.name))
-        if given := counts_by_type(wanted.deployment):
+    def _usable(self, sizing: Sizing, offers: dict[str, Offer]) -> list[Offer]:
+        wanted, pool, nodes = sizing.wanted, self._goal.pool, self._snapshot.nodes
+        if given := None if sizing.kept else counts_by_type(wanted.deployment):
             if pool.hardware and given.keys() - offers.keys():
                 self._block(wanted, f"`replicas` names other hardware than the pool's {pool.hardware}")
             offers = {
@@ -159,14 +194,14 @@ class _Planner:
 
     def _remark(self, sizing: Sizing) -> None:
         wanted, cluster = sizing.wanted, self._goal.pool.kubernetes
-        warnings = list(remarks.cautions(sizing))
+        warnings = list(remarks.cautions(sizing, self._canaries.get(wanted.name, ())))
         if sizing.fills and any(share.limit is None for share in sizing.shares):
             self._block(
                 wanted, "`replicas: fill` needs the right to list nodes and the pods of all namespaces"
             )
             return
         for shortage, is_new in remarks.shortages(sizing) if sizing.shares else ():
-            if is_new and not (cluster and cluster.nodes_on_demand):
+            if is_new and not wanted.replay and not (cluster and cluster.nodes_on_demand):
                 self._block(wanted, shortage)
             else:
                 warnings.append(shortage)
@@ -176,10 +211,11 @@ class _Planner:
         wanted, pool, snapshot = sizing.wanted, self._goal.pool, self._snapshot
         record = snapshot.recorded(wanted.name)
         plan = DeploymentPlan(
-            wanted.name, {s.workload.launch.hardware: s.workload.launch for s in sizing.shares}
+            wanted.name, wanted, sizing.launches, canaries=self._canaries.get(wanted.name, [])
         )
+        plan.running = running_counts(snapshot.own_workloads(wanted.name))
         plan.shares = [share for share in sizing.shares if share.count or share.live] or sizing.shares[:1]
-        if secret := self._secret(wanted):
+        if secret := self._secret(wanted, plan.launches.values()):
             plan.secret = writes.secret_write(secret, self._claim(plan, key_of(secret)))
         found = [
             writes.plain_write(item, self._claim(plan, key_of(item)), record)
@@ -188,14 +224,19 @@ class _Planner:
                 objects.budget_object(pool, wanted.deployment, sizing.total),
             )
         ]
+        plan.steps += [write.step for write in filter(None, [plan.secret, *found])]
+        for canary in plan.canaries:
+            self._require_ours(plan, canary.workload.key)
+            plan.steps.append(canary.step)
         for share in plan.shares:
             self._claim(plan, share.workload.key)
-            found.append(writes.workload_write(share, sizing.batch, record))
+            if write := writes.workload_write(share, sizing.batch, record):
+                found.append(write)
+                plan.steps.append(write.step)
         plan.writes = list(filter(None, found))
-        plan.steps += [write.step for write in filter(None, [plan.secret, *plan.writes])]
         self._add_waits(plan)
         self._add_stale(plan)
-        if self._goal.refresh:
+        if self._goal.refresh and not wanted.replay:
             plan.add(
                 "record", plan.name, "look up its image and model anew, and roll out whichever has moved"
             )
@@ -211,6 +252,9 @@ class _Planner:
 
     def _claim(self, plan: DeploymentPlan, key: str) -> Json | None:
         plan.keys.append(key)
+        return self._require_ours(plan, key)
+
+    def _require_ours(self, plan: DeploymentPlan, key: str) -> Json | None:
         live = self._snapshot.own(key, plan.name)
         if live is None and key in self._snapshot.objects:
             self._result.blockers.append(f"{plan.name}: {remarks.not_ours(self._snapshot.objects[key])}")
@@ -218,16 +262,17 @@ class _Planner:
 
     def _add_waits(self, plan: DeploymentPlan) -> None:
         written = {step.subject for step in plan.steps}
+        # A controller sees for itself when pods come up, and must not hold the lock until then.
+        waits = not self._goal.unattended
         for share in plan.shares:
-            if share.live is None or share.restarts or is_complete(share.live):
+            if share.live is None or share.restarts:
                 continue
-            for pod in share.pods:
-                if (judgement := judge(pod)).state == "failed":
-                    plan.failed_pods.append(pod)
-                    plan.add("restart", f"Pod/{name_of(pod)}", judgement.reason)
-            if share.workload.key not in written:
-                ready = sum(judge(pod).state == "ready" for pod in share.pods)
-                plan.add("wait", share.workload.key, f"{ready} of {share.count} ready, or still rolling out")
+            for pod, reason in pods_to_replace(self._goal, self._snapshot, share):
+                plan.failed_pods.append(pod)
+                plan.add("restart", key_of(pod), reason)
+            if waits and share.workload.key not in written and not is_complete(share.live):
+                ready = f"{len(share.ready)} of {share.count} ready"
+                plan.add("wait", share.workload.key, f"{ready}, or still rolling out")
 
     def _block(self, wanted: Wanted, *reasons: str) -> None:
         self._result.blockers += [

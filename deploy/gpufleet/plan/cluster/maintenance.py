@@ -14,10 +14,12 @@ from gpufleet.plan.cluster import nodes
 from gpufleet.plan.cluster.names import dig, name_of
 from gpufleet.plan.cluster.offers import gpus_of
 from gpufleet.plan.cluster.patch import patched
+from gpufleet.plan.cluster.pods import node_of
 from gpufleet.plan.cluster.snapshot import Snapshot
 from gpufleet.plan.goal import Goal
 from gpufleet.plan.hosts.maintenance import DRAINED_BY_HAND
 from gpufleet.plan.hosts.settings import TUNING_FAILED, is_disruptive, tuning_step
+from gpufleet.plan.settings_trials import held_settings, rejected_settings
 from gpufleet.plan.tuning import facts_after, plan_settings, resolve_settings
 from gpufleet.spec.problems import suggest
 
@@ -33,6 +35,7 @@ class NodePlan:
     evicted: list[Json] = field(default_factory=list)
     cordons: bool = False
     uncordons: bool = False
+    is_held: bool = False  # at its last good settings, in place of the profile's
 
     @property
     def name(self) -> str:
@@ -41,6 +44,10 @@ class NodePlan:
     @property
     def is_live(self) -> bool:
         return not (self.cordons or self.uncordons or self.facts)
+
+    @property
+    def repartitions(self) -> bool:
+        return self.tuning is not None and any(each.setting in _PARTITIONS for each in self.tuning.changes)
 
 
 @dataclass
@@ -59,7 +66,9 @@ class Maintenance:
 def nodes_to_read(goal: Goal, snapshot: Snapshot) -> list[Json]:
     """Those whose settings this run may change."""
     record = snapshot.record
-    if goal.drain or (goal.destroy is not None and record.deployments.keys() - goal.removed(record)):
+    if goal.drain or goal.rollback is not None:
+        return []
+    if goal.destroy is not None and record.deployments.keys() - goal.removed(record):
         return []
     tunes = goal.host_profile is not None and goal.destroy is None
     return [
@@ -77,14 +86,20 @@ def plan_maintenance(goal: Goal, snapshot: Snapshot) -> Maintenance:
     record, pool = snapshot.record, goal.pool.name
     known = {name_of(node): node for node in (*(snapshot.nodes or ()), *snapshot.former_nodes)}
     drained = {name: why for name, why in record.drained.items() if name != goal.undrain}
+    drained = _quarantined(goal, snapshot) | drained
     result = Maintenance(({goal.drain: DRAINED_BY_HAND} if goal.drain else {}) | drained, set(record.tuned))
     if snapshot.nodes is None or snapshot.all_pods is None:
-        if goal.host_profile or record.tuned or goal.drain or goal.undrain:
+        if goal.rollback is None and (goal.host_profile or record.tuned or goal.drain or goal.undrain):
             result.blockers.append(
                 "work on nodes needs the right to `list` `nodes` and `pods` in the cluster"
             )
         return result
     result.tuned &= known.keys()
+    if rejected := rejected_settings(goal, record):
+        then = (
+            "they are not tried again until the documents change" if goal.unattended else "trying them again"
+        )
+        result.warnings.append(f"the settings {rejected.revision} were rejected ({rejected.reason}); {then}")
     for name in {goal.drain, goal.undrain} - known.keys() - record.drained.keys():
         result.blockers += [f'the pool has no node "{name}"{suggest(name, known)}'] if name else []
     for name in sorted(result.drained.keys() ^ record.drained.keys()):
@@ -116,6 +131,15 @@ def forecast(snapshot: Snapshot, maintenance: Maintenance) -> Snapshot:
         pods=tuple(pod for pod in snapshot.pods if pod["metadata"]["uid"] not in gone),
         all_pods=tuple(pod for pod in snapshot.all_pods if pod["metadata"]["uid"] not in gone),
     )
+
+
+def _quarantined(goal: Goal, snapshot: Snapshot) -> dict[str, str]:
+    """The device plugin picks a pod's GPUs, so a wedged one takes its whole node out of placement."""
+    return {
+        node: f"quarantined: {name_of(pod)} did not recover there after a restart"
+        for pod in snapshot.pods
+        if name_of(pod) in goal.quarantine and (node := node_of(pod))
+    }
 
 
 def _after(plan: NodePlan) -> Json:
@@ -190,7 +214,7 @@ def _tune(result: Maintenance, plan: NodePlan, goal: Goal, snapshot: Snapshot) -
         )
         result.steps += [*_evictions(plan), structs.replace(step, detail=detail)]
         return
-    if tuning.needs_apply:
+    if tuning.needs_apply or tuning.on_trial:
         plan.tuning = tuning
         result.steps.append(step)
     _check_offer(result, plan, tuning, report)
@@ -211,6 +235,12 @@ def _host_tuning(result: Maintenance, plan: NodePlan, goal: Goal, snapshot: Snap
         }
         wanted = structs.replace(wanted, gpus={pci: values for pci, values in rest.items() if values})
     tuning = plan_settings(wanted, goal.pool.name, report.facts, report.tuning or {})
+    plan.is_held = stays and (
+        goal.holds_settings or bool(goal.unattended and rejected_settings(goal, snapshot.record))
+    )
+    if plan.is_held:
+        held = held_settings(snapshot.record, plan.name, tuning)
+        tuning = plan_settings(held, goal.pool.name, report.facts, report.tuning or {})
     if is_managed and any(change.setting in _PARTITIONS for change in tuning.changes):
         result.blockers.append(
             f"{plan.name}: the partitions that gpufleet set cannot be given back while device-config-manager "

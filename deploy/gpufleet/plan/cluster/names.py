@@ -15,16 +15,21 @@ REVISION = "gpufleet/revision"
 # In the Service's selector and outside the Deployment's: a pod can lose it without being orphaned.
 TRAFFIC = "gpufleet/traffic"
 ROUTED = "enabled"
+HELD_OUT = "held-out"  # while a gate measures the pod
 STABLE = "stable"
+CANARY = "canary"
 
 MODEL = "gpufleet/model"  # the name under which it is served
 INPUTS = "gpufleet/inputs"
 OFFER = "gpufleet/nodes"
 APPLIED = "gpufleet/applied"
+FULL_COUNT = "gpufleet/full-count"  # of a Deployment that has shrunk to make room for its canary
 CORDONED = "gpufleet/cordoned-by"
 
 ENGINE = "engine"
 ENGINE_PORT = 8000
+TURN = "start-turn"  # the sidecar that limits simultaneous starts
+NO_GPUS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}  # CUDA images ask for every GPU
 
 
 def pool_object_name(pool: str) -> str:
@@ -62,6 +67,10 @@ def key_of(item: Json) -> str:
 
 def name_of(item: Json) -> str:
     return str(item["metadata"]["name"])
+
+
+def uid_of(item: Json) -> str:
+    return str(item["metadata"]["uid"])
 
 
 def label(item: Json, key: str) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from gpufleet.hardware.table import by_name
 from gpufleet.host.files import Json
-from gpufleet.model.facts import Facts, Holder
+from gpufleet.model.facts import Facts, Gpu, Holder
 from gpufleet.plan.cluster import names
 from gpufleet.plan.cluster.names import dig, label, name_of
 from gpufleet.plan.cluster.offers import GPU_RESOURCE, gpus_of, hardware_of
@@ -109,6 +109,14 @@ def wrong_offer(node: Json, facts: Facts) -> str | None:
 def belongs_to(holder: Holder, pod: Json) -> bool:
     """Kubelet names a pod's control group after its uid; under systemd, with underscores."""
     return str(pod["metadata"]["uid"]) in (holder.cgroup or "").replace("_", "-")
+
+
+def gpus_held(facts: Facts, pod: Json) -> list[Gpu]:
+    return [
+        gpu
+        for gpu in facts.gpus
+        if any(belongs_to(holder, pod) for device in gpu.devices for holder in device.holders)
+    ]
 
 
 def controller_of(pod: Json) -> str | None:

@@ -44,28 +44,39 @@ def judge(pod: Json, known_restarts: int | None = None) -> Judgement:
         # Only the node controller says "not ready" of a pod whose containers all are.
         return Judgement("unknown", f"its node {node_of(pod)} does not report")
     if "running" not in engine.get("state", {}):
+        sidecars = status.get("initContainerStatuses", ())
+        if any(each["name"] == names.TURN and "running" in each.get("state", {}) for each in sidecars):
+            return Judgement("starting", "waiting for its turn to load")
         return Judgement("starting", "fetching its image and volumes")
     again = f", after {restarts(pod)} restart(s)" if restarts(pod) else ""
     return Judgement("starting", f"loading{again}")
 
 
 def replica_status(pod: Json, judgement: Judgement) -> ReplicaStatus:
-    address = dig(pod, "status", "podIP")
-    host = f"[{address}]" if address and ":" in address else address
-    limits = dig(engine_of(pod), "resources", "limits") or {}
     routed = label(pod, names.TRAFFIC) == names.ROUTED and judge(pod).state == "ready"
     return ReplicaStatus(
         name=names.name_of(pod),
         deployment=label(pod, names.DEPLOYMENT) or "",
         host=node_of(pod),
-        url=f"{scheme_of(pod)}://{host}:{names.ENGINE_PORT}" if host else None,
+        url=url_in_cluster(pod),
         state=judgement.state,
         reason=judgement.reason,
         revision=label(pod, names.REVISION),
         hardware=label(pod, names.HARDWARE) or "",
-        gpus=sum(int(count) for name, count in limits.items() if GPU_RESOURCE.fullmatch(name)),
+        gpus=gpus_in(pod),
         routed=routed,
     )
+
+
+def url_in_cluster(pod: Json) -> str | None:
+    address = dig(pod, "status", "podIP")
+    host = f"[{address}]" if address and ":" in address else address
+    return f"{scheme_of(pod)}://{host}:{names.ENGINE_PORT}" if host else None
+
+
+def gpus_in(pod: Json) -> int:
+    limits = dig(engine_of(pod), "resources", "limits") or {}
+    return sum(int(count) for name, count in limits.items() if GPU_RESOURCE.fullmatch(name))
 
 
 def scheme_of(pod: Json) -> str:

@@ -33,6 +33,11 @@ def current_replica_set(deployment: Json, replica_sets: Iterable[Json]) -> Json 
     )
 
 
+def wants_pods_of(replica_set: Json, inputs: str) -> bool:
+    spec = replica_set["spec"]
+    return bool(spec["replicas"]) and annotation(spec["template"], names.INPUTS) == inputs
+
+
 def refusal(replica_set: Json) -> str | None:
     """Why its pods cannot even be created: a quota, a Pod Security level, a missing PriorityClass."""
     for condition in dig(replica_set, "status", "conditions") or ():

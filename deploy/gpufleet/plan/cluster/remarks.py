@@ -1,9 +1,10 @@
 """What a plan must say of a deployment besides its steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gpufleet.host.files import Json
 from gpufleet.plan.cluster import comparison, names
+from gpufleet.plan.cluster.canaries import Canary
 from gpufleet.plan.cluster.sizing import Share, Sizing
 
 
@@ -26,7 +27,7 @@ def shortages(sizing: Sizing) -> Iterator[tuple[str, bool]]:
             yield _shortage(share, sizing), asks_more and not (share.is_external and share.live)
 
 
-def cautions(sizing: Sizing) -> Iterator[str]:
+def cautions(sizing: Sizing, canaries: Sequence[Canary]) -> Iterator[str]:
     for share in sizing.shares:
         key = share.workload.key
         if share.autoscaler and sizing.wanted.deployment.replicas != "external":
@@ -36,10 +37,16 @@ def cautions(sizing: Sizing) -> Iterator[str]:
             if by_hand := [manager for manager in managers if manager.startswith("kubectl")]:
                 yield f"{', '.join(by_hand)} added fields to the pods of {key}; they are left alone"
     running = [share for share in sizing.shares if share.count and share.live_count]
-    if len(running) == 1 and running[0].restarts and not running[0].spare:
-        policy = sizing.wanted.deployment.rollout
-        if policy.unavailable_of(running[0].count) >= running[0].count:
-            yield "there will be an outage: nothing is spare, so it is down until a new replica has loaded"
+    allowed = sizing.wanted.deployment.rollout.unavailable_of(sum(share.count for share in running))
+    outage = "there will be an outage: nothing is spare, so it is down until a new replica has loaded"
+    for canary in (canary for canary in canaries if canary.displaced):
+        if len(running) == 1 and len(canary.displaced) >= canary.share.live_count:
+            yield f"{outage} and passed its gates"
+        elif len(canary.displaced) > allowed:
+            yield f"its canary needs the GPUs of {len(canary.displaced)} replicas, more than maxUnavailable"
+    stops_first = len(running) == 1 and running[0].restarts and not (running[0].spare or canaries)
+    if stops_first and allowed >= min(running[0].count, running[0].live_count):
+        yield outage
 
 
 def _shortage(share: Share, sizing: Sizing) -> str:

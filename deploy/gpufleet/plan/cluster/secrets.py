@@ -3,12 +3,16 @@
 import base64
 import hashlib
 import hmac
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+
+from msgspec.structs import replace
 
 from gpufleet.host.files import Json
-from gpufleet.model.launch import SecretRef
+from gpufleet.model.launch import Launch, SecretRef
+from gpufleet.model.record import DeploymentRecord
 from gpufleet.plan.cluster import names
 from gpufleet.plan.cluster.names import dig
+from gpufleet.plan.goal import Wanted
 from gpufleet.spec.objects import ModelDeployment
 
 
@@ -22,15 +26,34 @@ def secret_sources(deployment: str, secrets: Mapping[str, SecretRef]) -> dict[st
     }
 
 
-def own_data(deployment: ModelDeployment, available: Mapping[str, str], live: Json | None) -> dict[str, str]:
-    """What the deployment's Secret should hold. A value that is not available here stays as deployed."""
+def with_replayed_secrets(wanted: Wanted) -> Wanted:
+    """A recorded revision needs the secrets that it had, whatever the document names now."""
+    launch = next(iter(wanted.replay.values()), None)
+    return (
+        replace(wanted, deployment=replace(wanted.deployment, secrets=launch.secrets)) if launch else wanted
+    )
+
+
+def earlier_secrets(record: DeploymentRecord, launches: Collection[Launch]) -> Mapping[str, SecretRef]:
+    """Those of the good revision before these launches, to which an undo or a rollback would go."""
+    revisions = {launch.revision for launch in launches}
+    for rollout in (each for each in reversed(record.history) if each.verdict == "good"):
+        if revisions.isdisjoint(launch.revision for launch in rollout.launches.values()):
+            return next(iter(rollout.launches.values())).secrets
+    return {}
+
+
+def own_data(
+    secrets: Mapping[str, SecretRef], available: Mapping[str, str], live: Json | None
+) -> dict[str, str]:
+    """What a deployment's Secret should hold. A value that is not available here stays as deployed."""
     values = (dig(live, "data") or {}) | {
         name: base64.b64encode(value.encode(errors="surrogateescape")).decode()
         for name, value in available.items()
     }
     return {
         name: values[name]
-        for name, reference in deployment.secrets.items()
+        for name, reference in secrets.items()
         if not reference.kubernetes_secret and name in values
     }
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from gpufleet.host.files import Json
+from gpufleet.model.launch import Launch
 from gpufleet.plan.cluster import names
 from gpufleet.plan.cluster.capacity import Capacity
 from gpufleet.plan.cluster.comparison import template_has_drifted
-from gpufleet.plan.cluster.counts import counts_by_type, spread
-from gpufleet.plan.cluster.names import dig
+from gpufleet.plan.cluster.counts import counts_by_type, full_count, spread
 from gpufleet.plan.cluster.objects import batch_size
-from gpufleet.plan.cluster.pods import holds_a_place, judge
+from gpufleet.plan.cluster.pods import gpus_in, holds_a_place, judge
 from gpufleet.plan.cluster.scheduling import Demands, demands_of
 from gpufleet.plan.cluster.template import pod_template
 from gpufleet.plan.cluster.workload import Workload
@@ -29,10 +29,20 @@ class Share:
     count: int = 0
     limit: int | None = None  # how many fit, if the nodes are known
     spare: int = 0  # how many new pods can start beside the old ones
+    lends: bool = False  # it shrinks for a while, to make room for its canary
 
     @property
     def live_count(self) -> int:
-        return int(dig(self.live, "spec", "replicas") or 0)
+        return full_count(self.live)
+
+    @property
+    def growth(self) -> int:
+        """The replicas that it gains once those that it has are replaced."""
+        return max(0, self.count - self.live_count) if self.restarts and self.live_count else 0
+
+    @property
+    def gives_back(self) -> bool:
+        return self.count * self.workload.launch.gpus < sum(map(gpus_in, self.pods))
 
     @property
     def is_external(self) -> bool:
@@ -54,11 +64,20 @@ class Share:
         """Ready ones first, because Kubernetes gives up the others first."""
         return sorted(filter(holds_a_place, self.pods), key=lambda pod: judge(pod).state != "ready")
 
+    @cached_property
+    def ready(self) -> list[Json]:
+        return [pod for pod in self.pods if judge(pod).state == "ready"]
+
 
 @dataclass
 class Sizing:
     wanted: Wanted
     shares: list[Share] = field(default_factory=list)
+    kept: dict[str, int] | None = None  # counts by type that hold in place of the document's
+
+    @property
+    def launches(self) -> dict[str, Launch]:
+        return {share.workload.launch.hardware: share.workload.launch for share in self.shares}
 
     @property
     def total(self) -> int | None:
@@ -71,7 +90,7 @@ class Sizing:
 
     @property
     def fills(self) -> bool:
-        return self.wanted.deployment.replicas == "fill"
+        return self.wanted.deployment.replicas == "fill" and self.kept is None
 
     @property
     def shrinks(self) -> bool:
@@ -112,8 +131,8 @@ def _limit(share: Share, capacity: Capacity) -> int:
 def _count(sizing: Sizing) -> None:
     deployment = sizing.wanted.deployment
     shares = {share.workload.launch.hardware: share for share in sizing.shares}
-    counts = counts_by_type(deployment)
-    if isinstance(deployment.replicas, int) and shares:
+    counts = counts_by_type(deployment) if sizing.kept is None else sizing.kept
+    if counts is None and isinstance(deployment.replicas, int) and shares:
         limits = {name: share.limit or 0 for name, share in shares.items()}
         counts = spread(
             deployment.replicas, {name: share.live_count for name, share in shares.items()}, limits
@@ -125,14 +144,18 @@ def _count(sizing: Sizing) -> None:
             share.count = share.live_count if share.live else int(bool(share.limit) or none_fits)
         else:
             share.count = (share.limit or 0) if counts is None else counts.get(name, 0)
+        if sizing.wanted.replay and share.restarts and share.limit:
+            share.count = min(share.count, share.limit)  # going back must not wait for more GPUs
 
 
 def _reserve(share: Share, capacity: Capacity) -> None:
     kept = share.placed[: share.count]
     capacity.release(share.placed[share.count :])
-    capacity.claim(share.demands, share.count - len(kept))
+    capacity.claim(share.demands, share.count - share.growth - len(kept))
+    room = capacity.room(share.demands) if share.restarts else 0
+    capacity.claim(share.demands, share.growth)
     if share.restarts:
-        share.spare = 0 if share.demands.shuns_others else capacity.room(share.demands)
+        share.spare = 0 if share.demands.shuns_others else room
         capacity.release(kept)
         capacity.claim(share.demands, len(kept))
 
@@ -142,5 +165,5 @@ def _take_spare(share: Share, batch: int | str, capacity: Capacity) -> None:
         most = (
             batch if isinstance(batch, int) else share.workload.deployment.rollout.unavailable_of(share.count)
         )
-        share.spare = min(share.spare, capacity.room(share.demands), most)
-        capacity.claim(share.demands, share.spare)
+        share.spare = min(share.spare, capacity.room(share.demands) + share.growth, most)
+        capacity.claim(share.demands, share.spare - share.growth)

@@ -26,6 +26,7 @@ class Snapshot:
     all_pods: tuple[Json, ...] | None = None  # of every namespace
     former_nodes: tuple[Json, ...] = ()  # tuned or drained by the pool, and no longer selected by it
     reports: dict[str, HostReport] = field(default_factory=dict)  # by node, where its settings matter
+    hung: dict[str, str] = field(default_factory=dict)  # why, by pod, among those that a controller names
 
     def recorded(self, deployment: str) -> DeploymentRecord:
         return self.record.deployments.get(deployment, DeploymentRecord())

@@ -12,6 +12,7 @@ from gpufleet.plan.cluster.liveness import liveness_probe
 from gpufleet.plan.cluster.offers import node_terms
 from gpufleet.plan.cluster.patch import patched
 from gpufleet.plan.cluster.secrets import secret_sources
+from gpufleet.plan.cluster.turns import turn_taker
 from gpufleet.plan.cluster.workload import UNROUTE_SECONDS, Workload
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -40,12 +41,14 @@ def pod_template(workload: Workload) -> Json:
     if workload.track == names.STABLE:
         labels[names.TRAFFIC] = names.ROUTED
     annotations = {names.MODEL: command.served_model(launch), names.INPUTS: workload.inputs}
+    engine = _engine(workload, [mount for _, mount in volumes])
     optional = {
         "nodeSelector": workload.cluster.node_selector,
         "affinity": _affinity(workload),
         "tolerations": _tolerations(workload),
         "priorityClassName": settings.priority_class_name,
         "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets],
+        "initContainers": turn_taker(workload, engine),
     }
     spec = {
         "automountServiceAccountToken": False,
@@ -53,7 +56,7 @@ def pod_template(workload: Workload) -> Json:
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": workload.grace_seconds,
         **{name: value for name, value in optional.items() if value},
-        "containers": [_engine(workload, [mount for _, mount in volumes])],
+        "containers": [engine],
         "volumes": [volume for volume, _ in volumes],
     }
     return {
@@ -76,7 +79,7 @@ def _engine(workload: Workload, mounts: list[Json]) -> Json:
         drain_seconds=workload.drain_seconds,
         commit=workload.commit,
     )
-    words = [_literal(word) for word in argv]
+    words = [literal(word) for word in argv]
     scheme = command.url_scheme(launch)
     health = {"httpGet": {"path": "/health", "port": "http", "scheme": scheme.upper()}}
     attempts = math.ceil(launch.start_seconds / _STARTUP_PERIOD) or 1
@@ -104,7 +107,7 @@ def _engine(workload: Workload, mounts: list[Json]) -> Json:
     }
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Kubelet expands $(NAME), and reads $$ as one dollar."""
     return text.replace("$", "$$")
 
@@ -122,7 +125,7 @@ def _before_stop(workload: Workload, scheme: str) -> list[str]:
 
 def _environment(workload: Workload) -> list[Json]:
     plain = cache_variables(SYSTEM_CACHE) | command.serving_env(workload.launch, workload.pool.mirrors)
-    values: dict[str, Json] = {name: {"value": _literal(value)} for name, value in plain.items()}
+    values: dict[str, Json] = {name: {"value": literal(value)} for name, value in plain.items()}
     for name, (secret, key) in secret_sources(workload.deployment.name, workload.launch.secrets).items():
         values[name] = {"valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
     return [{"name": name, **values[name]} for name in sorted(values)]

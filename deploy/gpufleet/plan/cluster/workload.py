@@ -87,6 +87,7 @@ class Workload:
             "commit": self.commit,
             "secrets": self.secrets_stamp,
             "start": self.launch.start_seconds,
+            "starting": self.deployment.rollout.max_starting_per_host,
             "drain": self.drain_seconds,
             "resource": self.offer.resource,
             "nodeLabels": self.offer.labels,

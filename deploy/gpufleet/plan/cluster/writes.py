@@ -56,11 +56,13 @@ def workload_write(share: Share, batch: int | str, record: DeploymentRecord) -> 
     if live is None:
         detail = _if_lost(body, record) or f"{_replicas(share.count)} of revision {launch.revision}"
         return _write(body, "create", detail, counted + launch_changes(None, launch))
-    scaled = counted if share.count != share.live_count else ()
-    if not (share.restarts or scaled or comparison.is_outdated(body, live) or comparison.has_drifted(live)):
+    recounted = counted if share.count != share.live_count else ()
+    if not (
+        share.restarts or recounted or comparison.is_outdated(body, live) or comparison.has_drifted(live)
+    ):
         return None
     if before := _earlier_launch(share, record):
-        changes = scaled + launch_changes(before, launch)
+        changes = recounted + launch_changes(before, launch)
     else:
         changes = comparison.field_changes(
             patched(body, {"spec": {"strategy": live["spec"]["strategy"]}}), live
@@ -71,11 +73,17 @@ def workload_write(share: Share, batch: int | str, record: DeploymentRecord) -> 
     return _write(body, "restart", "; ".join(filter(None, [cause, _manner(share, batch)])), changes)
 
 
-def scaled_down(share: Share) -> Json:
-    """The live Deployment with the new count and nothing else changed."""
-    assert share.live
-    identity = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": share.workload.name}}
-    return dict(patched(comparison.owned(share.live), identity | {"spec": {"replicas": share.count}}))
+def scaled(live: Json, count: int, full_count: int | None = None) -> Json:
+    """The live Deployment with another count and nothing else changed. It notes a count to come back to."""
+    annotations = {names.FULL_COUNT: None if full_count is None else str(full_count)}
+    metadata = {"name": names.name_of(live), "annotations": annotations}
+    change = {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": metadata,
+        "spec": {"replicas": count},
+    }
+    return dict(patched(comparison.owned(live), change))
 
 
 def _body(share: Share, batch: int | str) -> Json:

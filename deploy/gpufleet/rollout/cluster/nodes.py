@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from gpufleet.host.files import Json
 from gpufleet.model.errors import FleetError
 from gpufleet.model.plan import Failure
+from gpufleet.model.status import HostReport
 from gpufleet.model.tuning import HostTuning, Settings
 from gpufleet.plan.cluster.maintenance import NodePlan, pods_in_the_way
 from gpufleet.plan.cluster.node_pod import node_pod_settings
@@ -42,16 +43,14 @@ class NodeWork:
         if any(plan.tuning for plan in plans):
             self._agents.sweep()
         with ThreadPoolExecutor(AT_ONCE) as threads:
-            failures = list(
-                filter(None, threads.map(self._attempt, [plan for plan in plans if plan.is_live]))
-            )
+            failures = list(filter(None, threads.map(self.attempt, [plan for plan in plans if plan.is_live])))
         for plan in (plan for plan in plans if not plan.is_live):
             if not failures:
-                failure = self._attempt(plan)
-                failures = [failure] if failure else self._await_replicas(plan, settle)
+                failure = self.attempt(plan)
+                failures = [failure] if failure else self.await_replicas(plan, settle)
         return failures
 
-    def _await_replicas(self, plan: NodePlan, settle: Callable[[], list[Failure]]) -> list[Failure]:
+    def await_replicas(self, plan: NodePlan, settle: Callable[[], list[Failure]]) -> list[Failure]:
         failures = settle() if plan.evicted else []
         if failures and plan.tuning:
             self._keep_drained(plan.name, f"{failures[0].subject}: {failures[0].message}")
@@ -63,14 +62,28 @@ class NodeWork:
         self._session.save(replace(record, drained=record.drained | {node: TUNING_FAILED + reason}))
         cordon(self._session.writer, self._pool.name, node)
 
-    def _attempt(self, plan: NodePlan) -> Failure | None:
+    def read(self, node: str) -> HostReport:
+        return self._agents.facts(node)
+
+    def keep(self, plan: NodePlan) -> None:
+        """Ends a trial that has passed. Asking for the same settings again makes them the last good ones."""
+        assert plan.tuning
+        self._ask(plan.name, *_operations(plan.tuning, trial=False))
+        self._reopen(plan)
+
+    def _reopen(self, plan: NodePlan) -> None:
+        if plan.uncordons:
+            uncordon(self._session.writer, self._pool.name, plan.name)
+            self._progress.event(f"{plan.name} is back in service")
+
+    def attempt(self, plan: NodePlan, trial: bool = False) -> Failure | None:
+        """For a trial it leaves the node cordoned, until `keep`."""
         try:
             if plan.cordons:
                 self._empty(plan)
-            self._change(plan)
-            if plan.uncordons:
-                uncordon(self._session.writer, self._pool.name, plan.name)
-                self._progress.event(f"{plan.name} is back in service")
+            self._change(plan, trial)
+            if not trial:
+                self._reopen(plan)
         except LockLostError:
             raise
         except FleetError as error:
@@ -95,10 +108,10 @@ class NodeWork:
                 uncordon(self._session.writer, pool, plan.name)
             raise
 
-    def _change(self, plan: NodePlan) -> None:
+    def _change(self, plan: NodePlan, trial: bool) -> None:
         try:
             if plan.tuning:
-                self._tune(plan.name, plan.tuning)
+                self._tune(plan.name, plan.tuning, trial)
             if plan.facts:
                 self._refresh_offer(plan.name)
         except FleetError as error:
@@ -107,11 +120,9 @@ class NodeWork:
             self._keep_drained(plan.name, str(error))
             raise FleetError(f"{error}; {_STAYS_DRAINED}") from error
 
-    def _tune(self, node: str, tuning: HostTuning) -> None:
+    def _tune(self, node: str, tuning: HostTuning, trial: bool) -> None:
         self._progress.waiting(node, "tuning")
-        operations: list[Json] = [{"op": "tune", "wanted": msgspec.to_builtins(tuning.wanted)}]
-        if tuning.wanted == Settings():
-            operations.append({"op": "forget", "purge": False})
+        operations = _operations(tuning, trial)
         if self._ask(node, *operations)["pendingReboot"] and tuning.may_reboot and tuning.needs_reboot:
             self._reboot(node)
             if pending := self._ask(node, *operations)["pendingReboot"]:
@@ -166,5 +177,10 @@ class NodeWork:
         return next((f"Pod/{full_name(pod)} is still stopping" for pod in running), None)
 
     def _ask(self, node: str, *operations: Json) -> Json:
-        self._session.lock.check()
+        self._session.check()
         return dict(self._agents.change(node, this_holder(operator(), now()), *operations))
+
+
+def _operations(tuning: HostTuning, trial: bool) -> list[Json]:
+    tune = {"op": "tune", "wanted": msgspec.to_builtins(tuning.wanted), "trial": trial}
+    return [tune, {"op": "forget", "purge": False}] if tuning.wanted == Settings() else [tune]

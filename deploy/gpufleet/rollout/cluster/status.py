@@ -1,16 +1,17 @@
 """What runs in a Kubernetes pool. A pod counts as ready when it makes a token, not when /health answers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 from gpufleet.engine.failures import explain_exit
 from gpufleet.host.files import Json
 from gpufleet.model.launch import API_KEY_VARIABLE
+from gpufleet.model.record import DeploymentRecord
 from gpufleet.model.status import DeploymentStatus, PoolStatus, ReplicaStatus, State
 from gpufleet.plan.cluster import names
 from gpufleet.plan.cluster.names import dig, label, name_of
-from gpufleet.plan.cluster.pods import Judgement, is_finished, judge, replica_status
+from gpufleet.plan.cluster.pods import Judgement, is_finished, judge, replica_status, scheme_of
 from gpufleet.spec.objects import ModelDeployment
 from gpufleet.targets.cluster import engines
 from gpufleet.targets.cluster.client import Client, NotAllowedError
@@ -37,18 +38,36 @@ def pool_status(client: Client, pool: str, deployments: Sequence[ModelDeployment
     for workload in client.list("Deployment", {names.POOL: pool}):
         replicas += _missing(workload, pods)
     found = []
-    for name in keys:
-        good = record.deployments[name].last_good if name in record.deployments else None
+    for name, port in {each.name: each.port for each in deployments}.items():
+        stored = record.deployments.get(name, DeploymentRecord())
         own = tuple(replica for replica in replicas if replica.deployment == name)
+        schemes = sorted({scheme_of(pod) for pod in pods if label(pod, names.DEPLOYMENT) == name})
         found.append(
-            DeploymentStatus(name=name, pool=pool, revision=good.revision if good else None, replicas=own)
+            DeploymentStatus(
+                name=name,
+                pool=pool,
+                revision=stored.last_good.revision if stored.last_good else None,
+                pinned=stored.pinned.revision if stored.pinned else None,
+                urls=tuple(f"{scheme}://{name}.{client.namespace}.svc:{port}" for scheme in schemes),
+                replicas=own,
+            )
         )
     unreachable = {
         replica.host: "the node does not report"
         for replica, pod in zip(replicas, pods, strict=False)
         if replica.host and replica.host not in record.drained and judge(pod).state == "unknown"
     }
-    return PoolStatus(deployments=tuple(found), unreachable=unreachable, drained=record.drained)
+    return PoolStatus(
+        deployments=tuple(found), unreachable=unreachable, drained=record.drained, record=record
+    )
+
+
+def hung_pods(client: Client, pods: Sequence[Json], suspects: Collection[str]) -> dict[str, str]:
+    """Those of the suspects that make no token, by name and with the reason."""
+    chosen = [pod for pod in pods if name_of(pod) in suspects and judge(pod).state == "ready"]
+    with ThreadPoolExecutor(32) as threads:
+        found = zip(chosen, threads.map(lambda pod: _examine(client, pod, None), chosen), strict=True)
+        return {name_of(pod): each.reason for pod, each in found if each.state in ("hung", "failed")}
 
 
 def _examine(client: Client, pod: Json, key: str | None) -> Judgement:

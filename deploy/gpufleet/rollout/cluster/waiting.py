@@ -2,22 +2,22 @@
 
 import re
 import time
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor, Future
 
 from gpufleet.engine.failures import explain_exit, last_lines
 from gpufleet.host.files import Json
 from gpufleet.host.probe import Health
+from gpufleet.model.errors import FleetError
 from gpufleet.model.plan import Failure
-from gpufleet.plan.cluster import names, readiness
-from gpufleet.plan.cluster.names import dig, key_of, name_of
-from gpufleet.plan.cluster.pods import Judgement, is_finished, is_leaving, is_lost, judge, node_of, restarts
+from gpufleet.plan.cluster import readiness
+from gpufleet.plan.cluster.names import dig, name_of, uid_of
+from gpufleet.plan.cluster.pods import Judgement, is_finished, is_leaving, judge, node_of
 from gpufleet.plan.cluster.workload import Workload
+from gpufleet.rollout.cluster.watching import View
 from gpufleet.rollout.driver import Progress
 from gpufleet.targets.cluster import engines
 from gpufleet.targets.cluster.client import Client
-from gpufleet.targets.cluster.observe import engine_pods
 
 _PROBE_SECONDS = 15
 # The scheduler and the controllers try again a few seconds after room is made.
@@ -25,44 +25,48 @@ PATIENCE_SECONDS = 12
 _HOPELESS_MOUNT = re.compile(r"not found|type check failed")
 
 
-class View:
-    """What the pool runs at one moment, for all the waits to share."""
-
-    def __init__(self, client: Client, pool: str) -> None:
-        self.deployments = {key_of(item): item for item in client.list("Deployment", {names.POOL: pool})}
-        self.replica_sets = _by_workload(client.list("ReplicaSet", {names.POOL: pool}))
-        pods = [pod for pod in engine_pods(client, pool) if not is_lost(pod, client.server_time)]
-        self.pods = _by_workload(pods)
-        self.leaving = _by_workload(filter(is_leaving, pods))
-        self.room_is_coming = any(map(is_leaving, pods))
-
-
-class RolloutError(Exception):
+class RolloutError(FleetError):
     def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
         self.failure = failure
+
+
+def failure_of(deployment: str, error: FleetError) -> Failure:
+    return (
+        error.failure if isinstance(error, RolloutError) else Failure(subject=deployment, message=str(error))
+    )
 
 
 class Wait:
     def __init__(
-        self, client: Client, workload: Workload, before: Iterable[Json], probes: Executor, progress: Progress
+        self,
+        client: Client,
+        workload: Workload,
+        known_restarts: Mapping[str, int],
+        serving: Iterable[str],
+        probes: Executor,
+        progress: Progress,
     ) -> None:
         self._client, self._workload, self._probes, self._progress = client, workload, probes, progress
-        self._known_restarts = {_uid(pod): restarts(pod) for pod in before}
+        self._known_restarts = dict(known_restarts)  # by uid, as is the rest
         self._probing: dict[str, Future[Health]] = {}
-        self._serving: set[str] = set()
+        self._serving = set(serving)
         self._doubts: dict[str, str] = {}  # why a pod that Kubernetes calls ready is not
         self._troubled_since: dict[str, float] = {}
         self._milestones: set[tuple[str, str]] = set()
         self._advanced = time.monotonic()
+        self._room_may_come = False
+        self.pods: list[Json] = []
 
-    def is_over(self, view: View) -> bool:
-        """Raises RolloutError where waiting longer is no use."""
+    def is_over(self, view: View, is_owed_room: bool) -> bool:
+        """Raises RolloutError where waiting longer is no use. Another deployment may yet free GPUs."""
+        self._room_may_come = view.room_is_coming or is_owed_room
         workload = self._workload
         deployment = view.deployments.get(workload.key)
         if deployment is None:
             raise RolloutError(Failure(subject=workload.key, message="it was deleted meanwhile"))
-        pods = self._current_pods(deployment, view)
-        pending = [(pod, judgement) for pod in pods if (judgement := self._judge(pod, view)).state != "ready"]
+        pods = self.pods = self._current_pods(deployment, view)
+        pending = [(pod, judgement) for pod in pods if (judgement := self._judge(pod)).state != "ready"]
         leaving, wanted = view.leaving[workload.name], deployment["spec"]["replicas"]
         if readiness.is_complete(deployment) and len(pods) == wanted and not pending and not leaving:
             self._progress.waiting(workload.key, None)
@@ -84,34 +88,34 @@ class Wait:
         if replica_set is None:
             return []
         refusal = readiness.refusal(replica_set)
-        if self._has_lasted(key, bool(refusal) and not view.room_is_coming):
+        if self._has_lasted(key, bool(refusal) and not self._room_may_come):
             raise RolloutError(Failure(subject=key, message=str(refusal)))
         own = [pod for pod in view.pods[name] if readiness.is_owned_by(pod, replica_set)]
         return [pod for pod in own if not is_leaving(pod) and not self._is_old_news(pod)]
 
     def _is_old_news(self, pod: Json) -> bool:
         """An evicted pod lingers after it has been replaced."""
-        return is_finished(pod) and _uid(pod) in self._known_restarts
+        return is_finished(pod) and uid_of(pod) in self._known_restarts
 
-    def _judge(self, pod: Json, view: View) -> Judgement:
-        judgement = judge(pod, self._known_restarts.get(_uid(pod), 0))
+    def _judge(self, pod: Json) -> Judgement:
+        judgement = judge(pod, self._known_restarts.get(uid_of(pod), 0))
         if judgement.state == "ready":
             return self._probe(pod)
-        self._serving.discard(_uid(pod))
+        self._serving.discard(uid_of(pod))
         if judgement.fault == "unschedulable":
-            room_may_come = view.room_is_coming or self._workload.cluster.nodes_on_demand
-            if self._has_lasted(_uid(pod), not room_may_come):
+            room_may_come = self._room_may_come or self._workload.cluster.nodes_on_demand
+            if self._has_lasted(uid_of(pod), not room_may_come):
                 raise self._failure(pod, judgement)
         elif judgement.fault:
             raise self._failure(pod, judgement)
         elif self._has_lasted(
-            f"{_uid(pod)} starts", bool(node_of(pod)) and dig(pod, "status", "phase") == "Pending"
+            f"{uid_of(pod)} starts", bool(node_of(pod)) and dig(pod, "status", "phase") == "Pending"
         ):
             self._check_mounts(pod)
         return judgement
 
     def _probe(self, pod: Json) -> Judgement:
-        uid = _uid(pod)
+        uid = uid_of(pod)
         if uid in self._probing and self._probing[uid].done():
             health = self._probing.pop(uid).result()
             if health.state == "failed":
@@ -128,8 +132,10 @@ class Wait:
 
     def _check_mounts(self, pod: Json) -> None:
         """A volume that cannot be mounted shows in events only."""
-        del self._troubled_since[f"{_uid(pod)} starts"]
-        for event in self._client.list("Event", fields=f"involvedObject.uid={_uid(pod)},reason=FailedMount"):
+        del self._troubled_since[f"{uid_of(pod)} starts"]
+        for event in self._client.list(
+            "Event", fields=f"involvedObject.uid={uid_of(pod)},reason=FailedMount"
+        ):
             if _HOPELESS_MOUNT.search(event["message"]):
                 raise self._failure(pod, Judgement("failed", event["message"]))
 
@@ -145,7 +151,7 @@ class Wait:
         self, pods: list[Json], leaving: list[Json], pending: list[tuple[Json, Judgement]]
     ) -> None:
         """Each stage of each pod gets the whole start timeout, so a long rollout is no failure."""
-        reached = {(_uid(pod), dig(pod, "status", "phase")) for pod in pods} | {
+        reached = {(uid_of(pod), dig(pod, "status", "phase")) for pod in pods} | {
             (uid, "serving") for uid in self._serving
         }
         if leaving or not reached <= self._milestones:
@@ -164,14 +170,3 @@ class Wait:
         return RolloutError(
             Failure(subject=name_of(pod), message=explain_exit(judgement.reason, log), log=last_lines(log))
         )
-
-
-def _uid(pod: Json) -> str:
-    return str(pod["metadata"]["uid"])
-
-
-def _by_workload(items: Iterable[Json]) -> dict[str, list[Json]]:
-    found = defaultdict(list)
-    for item in items:
-        found[names.workload_of(item)].append(item)
-    return found

@@ -1,6 +1,7 @@
 """The API server, in plain dictionaries. Every call has a time limit, and every failure is our own kind."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -82,6 +83,7 @@ class Client:
 
     def __init__(self, cluster: KubernetesCluster) -> None:
         self._cluster = cluster
+        self._free_connections = threading.Semaphore(CONNECTIONS)
         self._connect()
         self.namespace = self.login.namespace
         self.server_time = datetime.now(UTC)  # as of the latest reply, to the second
@@ -121,8 +123,9 @@ class Client:
         """Fails with a conflict unless the item's resourceVersion is still the latest."""
         return self._json(_about("update", item), _WRITE, item)
 
-    def merge(self, kind: str, name: str, patch: Json) -> Json:
-        return self._json(Call("patch", kind, name), _WRITE, patch, "application/merge-patch+json")
+    def merge(self, kind: str, name: str, patch: Json, *, dry_run: bool = False) -> Json:
+        query = {**_WRITE, "dryRun": "All" if dry_run else None}
+        return self._json(Call("patch", kind, name), query, patch, "application/merge-patch+json")
 
     def delete(self, item: Json, **options: Any) -> None:
         """Deletes that very object, and not a later one of the same name."""
@@ -214,8 +217,8 @@ class Client:
         media: str = "application/json",
     ) -> Json:
         def once() -> Json:
-            reply = self._send(call, query, body, media, READ_SECONDS)
-            with self._translated():
+            with self._free_connections, self._translated():
+                reply = self._send(call, query, body, media, READ_SECONDS)
                 return msgspec.json.decode(reply.data, type=Json)
 
         # A create or an update that was carried out and not answered would conflict with itself.

@@ -113,6 +113,14 @@ def cordon(client: Client, pool: str, name: str) -> None:
         _set_cordon(client, name, pool, True)
 
 
+def may_cordon(client: Client, name: str) -> bool:
+    try:
+        client.merge("Node", name, {"spec": {}}, dry_run=True)
+    except NotAllowedError:
+        return False
+    return True
+
+
 def uncordon(client: Client, pool: str, name: str) -> None:
     if is_cordoned_by(pool, current_node(client, name)):
         _set_cordon(client, name, None, None)

@@ -7,9 +7,10 @@ from gpufleet.host.files import Json
 from gpufleet.model.record import Record
 from gpufleet.plan.cluster import names
 from gpufleet.plan.cluster.names import key_of, name_of
-from gpufleet.plan.cluster.secrets import secret_sources
+from gpufleet.plan.cluster.secrets import secret_sources, with_replayed_secrets
 from gpufleet.plan.cluster.snapshot import Snapshot
 from gpufleet.plan.goal import Goal
+from gpufleet.plan.steering import steer
 from gpufleet.spec.objects import Pool
 from gpufleet.targets.cluster.client import ALL_NAMESPACES, Client, NotAllowedError
 from gpufleet.targets.cluster.record import read_record
@@ -61,7 +62,7 @@ def read_secrets(client: Client, goal: Goal, record: Record) -> list[Json]:
     """The pool's own and those that are referred to, and no others."""
     needed = {
         name
-        for wanted in goal.deployments
+        for wanted in map(with_replayed_secrets, steer(goal, record).goal.deployments)
         for name, _ in secret_sources(wanted.name, wanted.deployment.secrets).values()
     }
     has_own = any(key.startswith("Secret/") for each in record.deployments.values() for key in each.objects)
