@@ -20,7 +20,7 @@ from gpufleet.spec.rollout import AnswersGate
 _COPYING_LIMIT = 5.0
 # In tolerances: where a single reply, or an engine with nothing to compare it to, is plainly broken.
 _GROSS = 10
-_QUOTED = 60
+_QUOTED = 40
 
 
 def judge_answers(gate: AnswersGate, old: Transcript | None, new: Transcript) -> list[Check]:

@@ -168,7 +168,8 @@ class Frontend:
         elif running:
             self._signal(signal.SIGUSR2)
         else:
-            run(_HOST, "haproxy", "-W", "-D", "-f", str(self._config), "-p", str(self._pid_file))
+            # -C, because it cannot reload once the folder that it was started in is gone.
+            run(_HOST, "haproxy", "-W", "-D", "-C", "/", "-f", str(self._config), "-p", str(self._pid_file))
         deadline = time.monotonic() + _START_SECONDS
         while haproxy.worker_pid(control) in (None, before):
             if time.monotonic() > deadline:

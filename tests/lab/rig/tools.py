@@ -41,6 +41,10 @@ def prometheus_tools():
     return cached("prometheus", PROMETHEUS_PACKAGES, lambda folder: _unpack(PROMETHEUS_PACKAGES, folder))
 
 
+def haproxy_tools():
+    return cached("haproxy", ("haproxy",), lambda folder: _unpack(("haproxy",), folder))
+
+
 def kubernetes_tools():
     """A conda prefix with etcd and the Kubernetes programs in `bin`."""
     return cached("kubernetes", CONDA_PACKAGES, _create_conda_prefix)

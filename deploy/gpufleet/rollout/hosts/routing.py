@@ -32,8 +32,6 @@ class Router:
 
     def catch_up(self) -> None:
         self._push(self._routes.stale)
-        for host, name in self._routes.stale:
-            self._progress.event(f"{name}'s frontend on {host} listens on port {self._routings[name].port}")
 
     def remove_surplus(self) -> None:
         """Before the record is written, which is all that remembers a frontend outside the pool's group."""
