@@ -112,7 +112,16 @@ class Monitor:
             gpus=gpus or None,
             power=partial(pool.survey.driver.power, statuses) if gpus else None,
         )
-        return measure(test, subject, partial(self._stop_if_disturbed, name))
+
+        def tick() -> None:
+            self._stop_if_disturbed(name)
+            now = (pool.replicas.get(each.key) for each in serving)
+            readings = (each.finding.reading for each in now if each and each.finding)
+            waiting = sum(reading.total("waiting") or 0 for reading in readings if reading)
+            if waiting > max(level or math.inf for level in test.levels):
+                raise _SkippedError(f"{waiting:g} requests are queued, more than the test has sent")
+
+        return measure(test, subject, tick)
 
     def _stop_if_disturbed(self, name: str) -> None:
         """A rollout's gate and this test would spoil each other's figures."""
