@@ -68,6 +68,8 @@ def test_host_settings_that_spoil_the_answers_are_undone_on_their_host(gpufleet,
 
     def judge_after_harm(self, canary, examination):
         seen.append((gpu.cap, gpu.compute))
+        if len(seen) == 2:
+            raise KeyboardInterrupt
         port = canary.assignment.slot.port
         standin.call(f"http://127.0.0.1:{port}/standin/fault", {"nonsense": len(seen) == 1})
         try:
@@ -81,8 +83,13 @@ def test_host_settings_that_spoil_the_answers_are_undone_on_their_host(gpufleet,
     assert "the answers gate failed" in gpufleet.apply(*tuned(**setting), code=1)
     assert (gpu.cap, gpu.compute) == before != seen[0]
     assert [each["state"] for each in gpufleet.replicas().values()] == ["ready"]
-    gpufleet.apply()
-    assert (gpu.cap, gpu.compute) == seen[0]
+    gpufleet.apply(code=130)
+    assert "its trial was cut short" in gpufleet.apply()
+    assert (gpu.cap, gpu.compute) == seen[0] == seen[2]
     trials = gpufleet("history", "-o", "json")[1]["history"]
-    assert [(each["verdict"], each["undone"]) for each in trials] == [("failed", True), ("good", False)]
+    assert [(each["verdict"], each["undone"]) for each in trials] == [
+        ("failed", True),
+        ("superseded", True),
+        ("good", False),
+    ]
     assert "no changes" in gpufleet("apply")

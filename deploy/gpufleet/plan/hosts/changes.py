@@ -83,7 +83,7 @@ def compare(wanted: Assignment, found: Replica | None, fingerprints: Mapping[str
 
 
 def _why_restart(found: Replica, stale_secrets: list[str]) -> str | None:
-    if found.state not in ("ready", "starting"):
+    if found.state not in ("ready", "starting", "unknown"):  # unknown is an engine that was put to sleep
         return f"{found.state}: {explain_exit(found.reason, found.log)}"
     if not found.intact:
         return "its unit was edited or disabled"

@@ -25,6 +25,8 @@ from gpufleet.plan.hosts.trials import Trial, TrialPlanner
 from gpufleet.plan.settings_trials import settings_waiver
 from gpufleet.plan.steering import steer
 
+_GOES_BACK = "first gets its earlier settings back, because its trial was cut short"
+
 
 class HostsPlan(Value, frozen=True, kw_only=True):
     plan: Plan
@@ -34,7 +36,7 @@ class HostsPlan(Value, frozen=True, kw_only=True):
     launches: dict[str, dict[str, Launch]]  # by deployment and hardware
     trials: tuple[Trial, ...]  # to be passed before the waves
     waived_trials: tuple[Trial, ...]  # of host settings, which only go on the record
-    holds_settings: bool
+    settings: PoolSettings
     routes: Routes
     waves: tuple[Wave, ...]
 
@@ -59,6 +61,11 @@ def plan_hosts(goal: Goal, observation: Observation, stored: Record) -> HostsPla
     slots = {name: deployment.slots for name, deployment in record.deployments.items()}
     steps = [
         *steered.steps,
+        *(
+            Step(action="tune", subject=each.host, detail=_GOES_BACK)
+            for each in record.settings[-1:]
+            if settings.must_go_back
+        ),
         *routes.steps,
         *(step for trial in trials for step in trying.steps(trial)),
         *(step for wave in waves for step in _steps(wave)),
@@ -103,7 +110,7 @@ def plan_hosts(goal: Goal, observation: Observation, stored: Record) -> HostsPla
         launches=launches,
         trials=tuple(trials),
         waived_trials=tuple(trying.settings_trials() if settings_waiver(goal) else ()),
-        holds_settings=settings.is_held,
+        settings=settings,
         routes=routes,
         waves=tuple(waves),
     )
@@ -247,8 +254,6 @@ def _record_steps(
         before, after = stored.deployments.get(name), record.deployments.get(name)
         if before != after or (after and not is_settled(after, launches.get(name, {}))):
             yield Step(action="record", subject=name, deployment=name, detail="brings its record up to date")
-    if record.settings and record.settings[-1].verdict == "in-progress" and goal.destroy is None:
-        yield Step(action="record", subject="host settings", detail="ends a trial that was interrupted")
     for host, found in observation.hosts.items():
         behind = (found.record or Record()).number < stored.number and host not in record.drained
         if behind or (goal.destroy is not None and found.record and not stored.deployments):

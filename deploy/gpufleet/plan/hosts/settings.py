@@ -24,6 +24,7 @@ class PoolSettings:
     live: dict[str, HostTuning] = field(default_factory=dict)
     disruptive: dict[str, HostTuning] = field(default_factory=dict)
     is_held: bool = False  # at the last good settings, whatever the documents say
+    must_go_back: bool = False  # a host still has settings that never passed their trial
     warnings: list[str] = field(default_factory=list)
     blockers: list[str] = field(default_factory=list)
     decisions: list[str] = field(default_factory=list)
@@ -52,6 +53,9 @@ def plan_settings(goal: Goal, observation: Observation, record: Record) -> PoolS
         settings.warnings.append(
             f"host settings {rejected.revision} were rejected ({rejected.reason}); {then}"
         )
+    settings.must_go_back = goal.destroy is None and any(
+        each.is_unsettled and each.host in in_service for each in record.settings[-1:]
+    )
     settings.is_held = goal.holds_settings or bool(rejected and goal.unattended)
     failed = sorted(host for host, reason in record.drained.items() if reason.startswith(TUNING_FAILED))
     for name, host in in_service.items():

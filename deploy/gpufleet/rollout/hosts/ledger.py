@@ -22,8 +22,7 @@ class Ledger:
     def __init__(self, goal: Goal, record: Record) -> None:
         self.goal, self.record, self._at_first = goal, record, record
         self.is_halted = False  # by a host that could not be tuned
-        # Whether a trial of settings has left its host without its replicas.
-        self.settings_are_disturbed = bool(record.settings) and record.settings[-1].is_unsettled
+        self.has_tried_settings = False
         self._needs_pass = True
         self._failures: list[Failure] = []
         self._undecided: list[str] = []
@@ -70,9 +69,7 @@ class Ledger:
             elif not is_cut_short:
                 self._finish(wanted)
         self._note_broken_hosts(findings, disrupted)
-        if not is_cut_short and not planned.holds_settings:
-            self.record = settings_trials.finish_trial(self.record, "superseded", "it was interrupted")
-        if planned.holds_settings and not findings.setbacks:
+        if planned.settings.is_held and planned.settings.must_go_back and not is_cut_short:
             self.record = settings_trials.note_trial_undone(self.record)
 
     def begin_trial(self, planned: HostsPlan, trial: Trial, observation: Observation) -> None:
@@ -87,7 +84,7 @@ class Ledger:
                 self._begin_rollout(planned, canary.wanted)
         if trial.tunings:
             self._begin_settings(trial, observation)
-            self.settings_are_disturbed = True
+            self.has_tried_settings = True
 
     def end_trial(self, trial: Trial, findings: Findings) -> None:
         self._gates += findings.results

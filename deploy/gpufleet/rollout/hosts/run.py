@@ -53,6 +53,9 @@ class Run:
         return self._ledger.outcome()
 
     def _roll_out(self) -> None:
+        if self._plan(self._goal).settings.must_go_back:
+            everything = frozenset(each.name for each in self._goal.deployments)
+            self._converge(self._plan(replace(self._goal, held=everything, holds_settings=True)))
         while not self._ledger.is_halted and (planned := self._plan(self._ledger.goal)).trials:
             interim = (self._plan(goal) for goal in self._interim_goals(planned.trials))
             if possible := next((each for each in interim if not each.plan.blockers), None):
@@ -68,7 +71,8 @@ class Run:
         tries_settings = bool(trials[0].tunings)
         waiting = {each.wanted.name for trial in trials for each in trial.canaries}
         waiting |= {each.name for each in goal.deployments if tries_settings}
-        is_mid_trial = tries_settings and self._ledger.settings_are_disturbed
+        # A trial on a host of another kind can have left that host without its replicas.
+        is_mid_trial = tries_settings and self._ledger.has_tried_settings
         mended = {
             n for n in waiting if is_mid_trial or record.deployments.get(n, DeploymentRecord()).is_unsettled
         }
