@@ -78,6 +78,11 @@ def cache(queries, hits, prefix=""):
     )
 
 
+def test_young_streams_gather_fully_where_requests_are_known_to_be_long():
+    streams = [SimpleNamespace(timed=True, start=0.0, stamps=[0.1, 0.14])] * 64
+    assert [gather_seconds(streams, 0.2, lately) for lately in (0.0, 4.0)] == pytest.approx([0.002, 0.01])
+
+
 def test_a_histogram_bucket_holds_the_samples_up_to_and_at_its_bound():
     latency = Distribution.of_samples([0.3, 0.1, 0.2, 0.2])
     assert [latency.count_up_to(bound) for bound in (0.05, 0.2, 0.25, 9)] == [0, 3, 3, 4]

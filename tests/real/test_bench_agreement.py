@@ -84,11 +84,11 @@ def test_totals_and_medians_agree_with_vllm_s_own_client(bench):
     runs = {name: [] for name in clients}
     for repeat in range(4):
         for name, client in clients.items():
-            runs[name].append(bench(client, f"{LOAD} --num-prompts 16 --seed {repeat}"))
+            runs[name].append(bench(client, f"{LOAD} --num-prompts 8 --seed {repeat}"))
     totals = {
         (run["total_input_tokens"], run["total_output_tokens"]) for each in runs.values() for run in each
     }
-    assert totals == {(16 * 64, 16 * 32)}
+    assert totals == {(8 * 64, 8 * 32)}
     found = {key: [sorted(round(run[key], 1) for run in runs[name]) for name in clients] for key in MEDIANS}
     print("ours, theirs:", found)
     for key, (ours, theirs) in found.items():

@@ -71,7 +71,10 @@ class Run:
             if before >= review_at:
                 review_at = before + _REVIEW_SECONDS
                 self._review()
-                self._gather = gather_seconds(traffic.streams.values(), before) * traffic.kernel_stamps
+                shortest = min(report.columns["latency"][-32:], default=0.0)
+                self._gather = (
+                    gather_seconds(traffic.streams.values(), before, shortest) * traffic.kernel_stamps
+                )
                 progress(len(report.columns["start"]), self._failed)
             self._record_ended()
             now = traffic.now()
