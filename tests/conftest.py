@@ -1,4 +1,8 @@
+import os
+
 from hypothesis import Phase, settings
+
+os.environ["GPUFLEET_HUB_TIMEOUT"] = "0"  # preflight asks no hub, unless a test has started one
 
 # Seeded, and without shrinking, which can take minutes when each example plans a fleet.
 settings.register_profile(

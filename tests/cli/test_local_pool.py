@@ -92,7 +92,7 @@ def test_apply_repeat_change_scale_and_destroy(gpufleet):
 @pytest.mark.parametrize(
     ("env", "cause"),
     [
-        ({"STANDIN_REJECT_FLAG": "--swap-space"}, "status 2: error: unrecognized arguments: --swap-space"),
+        ({"STANDIN_REJECT_FLAG": "--seed"}, "status 2: error: unrecognized arguments: --seed"),
         (
             {"STANDIN_FAIL_START": "torch.OutOfMemoryError: HIP out of memory"},
             "1: torch.OutOfMemoryError: HIP",
@@ -102,7 +102,7 @@ def test_apply_repeat_change_scale_and_destroy(gpufleet):
 def test_a_failed_start_ends_the_rollout_at_once_in_the_engines_own_words(gpufleet, env, cause):
     gpufleet.apply(*gpufleet.fleet(replicas=2))
     (good,) = gpufleet("status", "-o", "json")
-    assert cause in gpufleet.apply(*gpufleet.fleet(replicas=2, args={"swap-space": 4}, env=env), code=1)
+    assert cause in gpufleet.apply(*gpufleet.fleet(replicas=2, args={"seed": 4}, env=env), code=1)
     assert gpufleet("status", "-o", "json") == [good]
     assert cause in gpufleet("history")
 

@@ -142,12 +142,13 @@ def goals_of(
 
 def _propose(goals: Sequence["Goal"]) -> list["Proposal"]:
     from gpufleet.rollout.driver import Proposal, open_driver
+    from gpufleet.rollout.preflight import propose
 
     proposals = []
     for goal in goals:
         try:
             with err.status(f"Looking at pool {goal.pool.name}"):
-                proposals.append(open_driver(goal.pool).propose(goal))
+                proposals.append(propose(open_driver(goal.pool), goal))
         except InputError:
             raise
         except FleetError as failure:

@@ -8,57 +8,11 @@ from typing import Annotated
 
 import typer
 
-from gpufleet.cli.common import (
-    Format,
-    HardwareName,
-    Names,
-    Offline,
-    Output,
-    Paths,
-    Pools,
-    load,
-    require_known,
-    select,
-)
-from gpufleet.cli.console import err, notice, out, print_json
+from gpufleet.cli.common import require_known
+from gpufleet.cli.console import err
 from gpufleet.model.errors import InputError
 
 _NOT_DATA = shutil.ignore_patterns("__init__.py", "__pycache__")
-
-
-def validate(
-    paths: Paths,
-    hardware: HardwareName = None,
-    names: Names = None,
-    pools: Pools = None,
-    offline: Offline = False,
-    output: Output = Format.TEXT,
-) -> None:
-    """Check documents, and report every mistake at once.
-
-    Example: gpufleet validate fleet/ --hardware mi300x
-    """
-    from gpufleet.engine.resolve import why_not
-    from gpufleet.hardware.table import by_name
-    from gpufleet.spec.problems import DocumentError
-
-    kind = by_name(hardware) if hardware else None
-    try:
-        fleet = load(paths)
-    except DocumentError as error:
-        if output is Format.JSON:
-            print_json({"valid": False, "problems": [problem._asdict() for problem in error.problems]})
-        raise
-    profiles = list(fleet.profiles.values())
-    if names or pools:
-        profiles = [each.profile for goal in select(fleet, names, pools) for each in goal.deployments]
-    for reason in filter(None, (why_not(profile, kind) for profile in profiles) if kind else ()):
-        notice("warning", reason, "yellow")
-    if output is Format.JSON:
-        print_json({"valid": True, "problems": []})
-    else:
-        count = sum(map(len, fleet.sources.values()))
-        out.print("1 document is valid" if count == 1 else f"{count} documents are valid")
 
 
 def export(

@@ -12,11 +12,13 @@ from gpufleet.cli import (
     check,
     controller,
     documents,
+    flags,
     importing,
     render,
     revisions,
     starting,
     sweeping,
+    validate,
     watching,
 )
 from gpufleet.cli.console import err, error
@@ -33,7 +35,7 @@ app = typer.Typer(
 
 for command in (
     starting.init,
-    documents.validate,
+    validate.validate,
     render.render,
     changes.plan,
     changes.apply,
@@ -49,6 +51,7 @@ for command in (
     changes.drain,
     changes.undrain,
     documents.export,
+    flags.flags,
     sweeping.sweep,
 ):
     app.command()(command)

@@ -46,6 +46,7 @@ def print_plan(plan: Plan, console: Console) -> None:
     elif len(plan.steps) > 1:
         counts = Counter(step.action for step in plan.steps)
         console.print("  " + ", ".join(f"{count} to {action}" for action, count in counts.items()))
+    _print_notes(plan, console)
     for warning in plan.warnings:
         notice("warning", warning, "yellow", console)
     for decision in plan.decisions:
@@ -53,6 +54,13 @@ def print_plan(plan: Plan, console: Console) -> None:
     print_unreachable(plan.unreachable)
     for blocker in plan.blockers:
         error(blocker)
+
+
+def _print_notes(plan: Plan, console: Console) -> None:
+    changing = {step.deployment for step in plan.steps}
+    for finding in plan.findings:
+        if finding.severity == "note" and finding.deployment in changing:
+            notice("note", finding.text, "cyan", console)
 
 
 def print_unreachable(hosts: dict[str, str]) -> None:

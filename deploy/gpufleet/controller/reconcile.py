@@ -15,6 +15,7 @@ from gpufleet.model.errors import FleetError
 from gpufleet.model.plan import Outcome, Plan, Step
 from gpufleet.plan.goal import Goal
 from gpufleet.rollout.driver import Proposal
+from gpufleet.rollout.preflight import propose
 
 
 def drift(plan: Plan) -> list[Step]:
@@ -125,7 +126,7 @@ class Reconciler:
         """None if the documents have moved on, or somebody has removed a deployment that they lost."""
         pool, desired = self._pool, self._pool.desired
         driver, goal = self._drivers.of(desired.goal.pool), _goal(desired, orders)
-        proposal = driver.propose(goal)
+        proposal = propose(driver, goal)
         if desired.vanished and drift(proposal.plan):
             self._documents.forget_removed(pool.name, driver.status(pool.deployments))
         return proposal if self._documents.pools.get(pool.name) == desired else None

@@ -6,27 +6,32 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
+from gpufleet.engine.catalogue import nearest_catalogues
+from gpufleet.engine.version import engine_version
 from gpufleet.model.launch import Launch, Mount
 from gpufleet.spec.objects import Mirrors
 from gpufleet.spec.units import mebibytes
 
-_HAS_SHUTDOWN_TIMEOUT = (0, 18)
-
-_NO_NEGATIVE_FORM = {
-    "aggregate-engine-logging",
-    "data-parallel-multi-port-external-lb",
-    "disable-log-stats",
-    "grpc",
-    "headless",
-}
 _LIST_AS_JSON = {"allowed-headers", "allowed-methods", "allowed-origins"}
 _LIST_BY_REPEATING = {"middleware"}
 
 
 def intended_argv(launch: Launch) -> list[str]:
     """The command line as the profile gives it."""
-    flags = (word for name, value in launch.args.items() for word in flag_words(name, value))
-    return [*launch.command, launch.model, *flags]
+    flags = (
+        flag_words(name, value)
+        for name, value in launch.args.items()
+        if value is not False or not _is_off_unless_given(launch, name)
+    )
+    return [*launch.command, launch.model, *(word for words in flags for word in words)]
+
+
+def _is_off_unless_given(launch: Launch, name: str) -> bool:
+    """Whether this vLLM has the switch without a --no- form. Most gained theirs in 0.9."""
+    return any(
+        name in each.flags and each.flags[name].takes == "nothing" and f"no-{name}" not in each.flags
+        for each in nearest_catalogues(engine_version(launch))
+    )
 
 
 def serving_argv(
@@ -44,8 +49,7 @@ def serving_argv(
 
 def flag_words(name: str, value: Any) -> Iterator[str]:
     if isinstance(value, bool) and "." not in name:
-        if value or name not in _NO_NEGATIVE_FORM:
-            yield f"--{name}" if value else f"--no-{name}"
+        yield f"--{name}" if value else f"--no-{name}"
     elif isinstance(value, list) and name in _LIST_BY_REPEATING:
         for item in value:
             yield from flag_words(name, item)
@@ -61,22 +65,10 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def engine_version(launch: Launch) -> tuple[int, int] | None:
-    """Major and minor. Only the makers' own image tags are trusted to be vLLM versions."""
-    sources = [
-        (r"v?", launch.version or ""),
-        (r"(?:.*/)?vllm/vllm-openai[\w-]*:v", launch.image or ""),
-        *(
-            (r"vllm[\w-]*(?:\[.*])?\s*==\s*", package)
-            for package in (launch.install.pip if launch.install else ())
-        ),
-    ]
-    found = (re.match(prefix + r"(\d+)\.(\d+)", text) for prefix, text in sources)
-    return next(((int(match[1]), int(match[2])) for match in found if match), None)
-
-
 def drains_on_sigterm(launch: Launch) -> bool:
-    return (engine_version(launch) or (0, 0)) >= _HAS_SHUTDOWN_TIMEOUT
+    """Only where it is certain, because a flag that vLLM lacks stops it from starting."""
+    version = engine_version(launch)
+    return bool(version) and all("shutdown-timeout" in each.flags for each in nearest_catalogues(version))
 
 
 def follows_hub(launch: Launch) -> bool:

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from gpufleet.model.base import Value
+from gpufleet.model.finding import Finding
 from gpufleet.model.gates import GateResult
 
 Action = Literal["create", "update", "restart", "wait", "remove", "tune", "gate", "route", "record"]
@@ -32,6 +33,9 @@ class Plan(Value, frozen=True, kw_only=True):
     blockers: tuple[str, ...] = ()  # why the plan cannot be carried out
     decisions: tuple[str, ...] = ()  # what waits for a person, such as a reboot
     unreachable: dict[str, str] = {}  # by host, with the reason
+    findings: tuple[
+        Finding, ...
+    ] = ()  # preflight's; all but its notes are among the warnings or blockers too
 
 
 class Failure(Value, frozen=True, kw_only=True):

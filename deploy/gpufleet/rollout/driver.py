@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Protocol
 
+from gpufleet.hardware.table import Hardware
 from gpufleet.model.launch import Launch
 from gpufleet.model.plan import Outcome, Plan
 from gpufleet.model.status import Endpoint, HostReport, PoolStatus, ReplicaStatus
@@ -32,11 +33,13 @@ class Proposal:
     carry_out: Callable[[Progress], Outcome]
     # By deployment and hardware, what the documents resolve to. Launches from the history are left out.
     launches: Mapping[str, Mapping[str, Launch]] = field(default_factory=dict)
+    # Likewise, each type of GPU with the memory of one of its devices, which may be a partition.
+    devices: Mapping[str, Mapping[str, Hardware]] = field(default_factory=dict)
 
 
 class Driver(Protocol):
     def propose(self, goal: Goal) -> Proposal:
-        """Observes and plans. It changes nothing and takes no lock."""
+        """Observes and plans. It changes nothing and takes no lock. `preflight.propose` also checks."""
 
     def status(self, deployments: Sequence[ModelDeployment]) -> PoolStatus:
         """One entry for each deployment, deployed or not."""

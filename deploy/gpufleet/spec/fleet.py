@@ -28,6 +28,7 @@ ByKind = dict[str, dict[str, Map]]
 _LOCAL_PATHS: dict[str, list[tuple[str, ...]]] = {
     "Pool": [("ssh", "inventory"), ("ssh", "config"), ("kubernetes", "kubeconfig")],
     "LoadTest": [("datasetPath",)],
+    "ModelProfile": [("preflight", "catalogue")],
     "ModelDeployment": [("rollout", "gates", "answers", "lmEval", "includePath")],
 }
 

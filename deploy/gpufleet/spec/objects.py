@@ -47,6 +47,11 @@ class Override(Value, frozen=True, kw_only=True):
     start_timeout: str | None = None
 
 
+class Preflight(Value, frozen=True, kw_only=True):
+    ignore: tuple[str, ...] = ()
+    catalogue: str | None = None
+
+
 class ModelProfile(Value, frozen=True, kw_only=True):
     name: str
     model: str
@@ -57,6 +62,7 @@ class ModelProfile(Value, frozen=True, kw_only=True):
     mounts: tuple[Mount, ...] = ()
     start_timeout: str = "30m"
     overrides: tuple[Override, ...] = ()
+    preflight: Preflight = Preflight()
 
 
 class SshHosts(Value, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from gpufleet.hardware.table import Hardware
 from gpufleet.model.base import Value
 from gpufleet.model.hosts import CANARY_SUFFIX, Observation
 from gpufleet.model.launch import Launch
@@ -34,6 +35,7 @@ class HostsPlan(Value, frozen=True, kw_only=True):
     record: Record  # to be written before acting
     assignments: tuple[Assignment, ...]  # every replica that can run
     launches: dict[str, dict[str, Launch]]  # by deployment and hardware
+    devices: dict[str, dict[str, Hardware]]  # likewise
     trials: tuple[Trial, ...]  # to be passed before the waves
     waived_trials: tuple[Trial, ...]  # of host settings, which only go on the record
     settings: PoolSettings
@@ -108,6 +110,7 @@ def plan_hosts(goal: Goal, observation: Observation, stored: Record) -> HostsPla
         record=record,
         assignments=assignments,
         launches=launches,
+        devices={name: room.devices(each.slots) for name, each in placed.items()},
         trials=tuple(trials),
         waived_trials=tuple(trying.settings_trials() if settings_waiver(goal) else ()),
         settings=settings,

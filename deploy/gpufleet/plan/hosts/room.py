@@ -6,6 +6,7 @@ from gpufleet.hardware.table import Hardware, all_hardware, by_name
 from gpufleet.model.facts import Facts
 from gpufleet.model.hosts import Observation
 from gpufleet.model.record import DeviceRef, Slot
+from gpufleet.plan.devices import smallest_of
 from gpufleet.plan.hosts.topology import Seat, seats_of
 from gpufleet.spec.objects import Placement, Pool
 
@@ -31,6 +32,16 @@ class Room:
 
     def hardware(self, name: str) -> Hardware | None:
         return self.present.get(name) or next((each for each in all_hardware() if each.name == name), None)
+
+    def devices(self, slots: Iterable[Slot]) -> dict[str, Hardware]:
+        """By name, each type of GPU in these slots, with the memory of the smallest device."""
+        seats = [self.seats.get(slot.host, {}).get(ref) for slot in slots for ref in slot.devices]
+        return {
+            name: smallest_of(
+                kind, (seat.vram_bytes for seat in seats if seat and seat.hardware.name == name)
+            )
+            for name, kind in self.present.items()
+        }
 
     def take(self, slot: Slot) -> None:
         self._taken.get(slot.host, set()).update(slot.devices)

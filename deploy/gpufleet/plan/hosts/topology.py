@@ -17,6 +17,11 @@ class Seat(NamedTuple):
     hardware: Hardware
     holders: tuple[str, ...]
 
+    @property
+    def vram_bytes(self) -> int | None:
+        own = next(each for each in self.gpu.devices if each.partition == self.ref.partition)
+        return own.vram_bytes or (self.gpu.vram_bytes and self.gpu.vram_bytes // len(self.gpu.devices))
+
 
 def seats_of(facts: Facts, only: Hardware | None) -> dict[DeviceRef, Seat]:
     seats = {}

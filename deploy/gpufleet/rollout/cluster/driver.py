@@ -18,6 +18,7 @@ from gpufleet.model.plan import Outcome, Plan
 from gpufleet.model.record import Pin
 from gpufleet.model.status import Endpoint, HostReport, PoolStatus, ReplicaStatus
 from gpufleet.plan.cluster import nodes
+from gpufleet.plan.cluster.devices import on_cluster
 from gpufleet.plan.cluster.maintenance import nodes_to_read
 from gpufleet.plan.cluster.names import name_of
 from gpufleet.plan.cluster.node_pod import allows_node_pods
@@ -85,7 +86,8 @@ class ClusterDriver:
                 return Run(goal, snapshot, planned, secrets, session, progress).carry_out()
 
         written = (each for each in first.objects.deployments if each.wanted and not each.wanted.replay)
-        return Proposal(shown, carry_out, {each.name: each.launches for each in written})
+        devices = on_cluster(goal, seen, first)
+        return Proposal(shown, carry_out, {each.name: each.launches for each in written}, devices)
 
     def _with_possible_quarantine(self, goal: Goal, seen: Snapshot) -> tuple[Goal, list[str]]:
         """A node that is recorded as out of service and cannot be cordoned would fail every later run."""

@@ -57,7 +57,7 @@ class HostsDriver:
         fresh = {
             each.name: planned.launches[each.name] for each in planned.goal.deployments if not each.replay
         }
-        return Proposal(replace(planned.plan, blockers=blockers), carry_out, fresh)
+        return Proposal(replace(planned.plan, blockers=blockers), carry_out, fresh, planned.devices)
 
     def status(self, deployments: Sequence[ModelDeployment]) -> PoolStatus:
         observation = self._hosts.observe(deployments)
