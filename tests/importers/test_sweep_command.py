@@ -41,3 +41,20 @@ def test_a_sweep_needs_work_and_a_dry_run_needs_hardware(gpufleet, tmp_path):
         "sweep", write(tmp_path / "f.yaml", profile(), LOAD, sweep(loadTest="chat")), "--dry-run"
     )
     assert (status, "--hardware" in said) == (2, True)
+
+
+def test_a_run_that_preflight_refuses_is_listed_as_skipped(gpufleet, tmp_path):
+    matrix = {"args": {"max-model-len": [512, 4096], "swap-space": [None, 4]}}
+    documents = profile(engine={"version": "0.27.1"}), LOAD
+    path = write(
+        tmp_path / "f.yaml", *documents, sweep(loadTest="chat", accuracy=[{"task": "t"}], matrix=matrix)
+    )
+    runs = json.loads(
+        gpufleet("sweep", path, "--dry-run", "--offline", "--hardware", "h100", "-o", "json")[1]
+    )
+    kept = {(*run["matrix"]["args"].values(), run["kind"]) for run in runs if not run["skipped"]}
+    assert (len(runs), kept) == (
+        12,
+        {(512, None, "accuracy"), (4096, None, "serving"), (4096, None, "accuracy")},
+    )
+    assert "[flag-removed]" in runs[-1]["reason"]

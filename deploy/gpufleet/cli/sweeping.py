@@ -69,28 +69,25 @@ def _hardware(sweep: "Sweep", fleet: "Fleet", given: str | None) -> "Hardware":
 
 def _items(sweep: "Sweep", fleet: "Fleet", hardware: "Hardware", offline: bool) -> list[dict[str, Any]]:
     from gpufleet.plan.sweep import expand
+    from gpufleet.sweep.skipping import vetted_runs
 
     expansion = expand(sweep, fleet, hardware)
     for note in expansion.notes:
         notice(sweep.name, note, "yellow")
-    items = []
-    for each in expansion.configurations:
-        for run in each.runs:
-            reason = None
-            items.append(
-                {
-                    "sweep": sweep.name,
-                    "kind": run.kind,
-                    "profile": each.profile.name,
-                    "hardware": hardware.name,
-                    "gpus": each.launch.gpus,
-                    "matrix": {"args": each.args, "env": each.env, "host": each.host},
-                    "workload": run.workload,
-                    "skipped": reason is not None,
-                    "reason": reason,
-                }
-            )
-    return items
+    return [
+        {
+            "sweep": sweep.name,
+            "kind": run.kind,
+            "profile": each.profile.name,
+            "hardware": hardware.name,
+            "gpus": each.launch.gpus,
+            "matrix": {"args": each.args, "env": each.env, "host": each.host},
+            "workload": run.workload,
+            "skipped": reason is not None,
+            "reason": reason,
+        }
+        for each, run, reason in vetted_runs(sweep, expansion.configurations, fleet, hardware, offline)
+    ]
 
 
 def _print(items: list[dict[str, Any]]) -> None:

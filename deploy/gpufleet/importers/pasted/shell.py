@@ -72,7 +72,9 @@ class Shell:
         return None
 
     def _command(self, node: Node, more: Iterable[Node] = ()) -> None:
-        env = {name: "".join(self.variables.values[name][:1]) for name in self._exported if self._has(name)}
+        env = {
+            name: "".join(self.variables.values[name][:1]) for name in self._exported if self._is_plain(name)
+        }
         for prefix in (child for child in node.children if child.type == "variable_assignment"):
             value = self.variables.text(prefix.child_by_field_name("value"))
             env[text_of(prefix.child_by_field_name("name"))] = value
@@ -83,8 +85,8 @@ class Shell:
         if words:
             self.commands.append(Command(words, env, self._line))
 
-    def _has(self, name: str) -> bool:
-        return name in self.variables.values
+    def _is_plain(self, name: str) -> bool:
+        return len(self.variables.values.get(name, ())) == 1  # arrays are never exported
 
     def _redirected(self, node: Node) -> bool | None:
         body = node.child_by_field_name("body")
