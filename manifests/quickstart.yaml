@@ -40,6 +40,9 @@ spec:
   profile: smollm2
   pool: this-machine
   port: 8000
+  rollout:
+    gates:
+      answers: {longPromptTokens: 256}  # a CPU reads long prompts slowly
 ---
 apiVersion: gpufleet/v1
 kind: LoadTest

@@ -86,17 +86,23 @@ class Examination:
     def _transcribe_old(self, old: Contender) -> None:
         if self.needs_baseline and (gate := self._gates.answers_gate):
             try:
-                self._transcript = self._transcribe(gate, Asker(old.server), None)
+                self._transcript = self._transcribe(gate, Asker(old.server), is_baseline=True)
             except RefusalError as refusal:  # perhaps the very fault that the new revision mends
                 self._no_baseline = f"{old.server.name} does not answer ({refusal})"
 
-    def _transcribe(self, gate: AnswersGate, asker: Asker, old: Transcript | None) -> Transcript:
-        return transcribe(asker, gate, old, lambda what: self._say(f"asking {asker.server.name}: {what}"))
+    def _transcribe(self, gate: AnswersGate, asker: Asker, is_baseline: bool) -> Transcript:
+        return transcribe(
+            asker,
+            gate,
+            self._transcript,
+            is_baseline,
+            lambda what: self._say(f"asking {asker.server.name}: {what}"),
+        )
 
     def _answers(self, gate: AnswersGate, new: Contender) -> GateResult:
         try:
             asker = Asker(new.server)
-            found = self._transcribe(gate, asker, self._transcript)
+            found = self._transcribe(gate, asker, is_baseline=False)
         except FleetError as error:
             return self._result("answers", [Check(name="requests", verdict="fail", new=str(error))], [])
         checks = answers.judge_answers(gate, self._transcript, found)

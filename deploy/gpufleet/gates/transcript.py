@@ -44,11 +44,13 @@ class Transcript:
         return {probe.prompt + reply.text: reply.prompt_tokens for probe, reply in replies}
 
 
-def transcribe(asker: Asker, gate: AnswersGate, old: Transcript | None, say: Say) -> Transcript:
+def transcribe(
+    asker: Asker, gate: AnswersGate, old: Transcript | None, is_baseline: bool, say: Say
+) -> Transcript:
     """Given the old revision's transcript, it also scores that revision's replies."""
     found = Transcript()
     try:
-        _generate(asker, gate, old, found, say)
+        _generate(asker, gate, old, is_baseline, found, say)
     except RefusalError as refusal:
         if found.alone or not refusal.is_missing:
             raise
@@ -59,7 +61,9 @@ def transcribe(asker: Asker, gate: AnswersGate, old: Transcript | None, say: Say
     return found
 
 
-def _generate(asker: Asker, gate: AnswersGate, old: Transcript | None, found: Transcript, say: Say) -> None:
+def _generate(
+    asker: Asker, gate: AnswersGate, old: Transcript | None, is_baseline: bool, found: Transcript, say: Say
+) -> None:
     context = asker.server.max_model_len or gate.long_prompt_tokens
     say("short prompts")
     room = max(1, context - _LONGEST_SHORT_PROMPT)
@@ -70,12 +74,16 @@ def _generate(asker: Asker, gate: AnswersGate, old: Transcript | None, found: Tr
     fitting = [probe._replace(max_tokens=min(probe.max_tokens, room)) for probe in probes]
     found.together = list(zip(probes, _side_by_side(asker.generate, fitting), strict=True))
     say("scoring")
-    texts = {**found.continuations(), **(old.continuations() if old else {}), 2 * prompts.PASSAGE: 0}
+    # The short replies that get scored are the old revision's.
+    compared = found if is_baseline else old
+    texts = {*(compared.continuations() if compared else ()), 2 * prompts.PASSAGE}
+    texts.add(prompts.LONG_OUTPUT.prompt + found.together[0][1].text)
     # Text can take more tokens than were generated, and the old revision's context can be longer.
     roomy = context > 2 * (_LONGEST_SHORT_PROMPT + prompts.LONG_OUTPUT.max_tokens)
-    scored = [text for text in texts if roomy or len(text.encode()) < context]
+    scored = [text for text in sorted(texts) if roomy or len(text.encode()) < context]
     found.scores = {text: asker.score(text) for text in scored}
-    found.rescored = dict(zip(scored, _side_by_side(asker.score, scored), strict=True))
+    if is_baseline:
+        found.rescored = dict(zip(scored, _side_by_side(asker.score, scored), strict=True))
     if context >= prompts.LONG_OUTPUT.max_tokens:
         say("recall from a long prompt")
         _recall(asker, _recall_probe(asker, min(context, gate.long_prompt_tokens), old), found)
