@@ -47,6 +47,8 @@ def test_it_deploys_load_tests_repairs_and_never_prunes(gpufleet, monkeypatch):
         replicas = engines(controller)
         pids = {name: launch_of(each)["pid"] for name, each in replicas.items()}
 
+        gpufleet.write({**model, "spec": {**model["spec"], "engine": {"command": ["/none"]}}}, pool, chat)
+        eventually(lambda: controller.value("reconcile_errors_total"))
         gpufleet.file.write_text("kind: [")
         controller.until("documents_valid", 0)
         freeze(replicas["chat-0"])
@@ -57,6 +59,8 @@ def test_it_deploys_load_tests_repairs_and_never_prunes(gpufleet, monkeypatch):
         (words,) = controller.events("last-words")
         assert f"pid={pids['chat-0']}" in Path(words["file"]).read_text()
 
+        gpufleet.write(model, pool, chat)
+        controller.until("documents_valid", 1)
         gpufleet.write(model, pool)
         controller.until("deployment_document_missing", 1)
         stop_replicas(Site("rack", state=gpufleet.home / "local", supervisor="supervisord"), ["chat-1"])

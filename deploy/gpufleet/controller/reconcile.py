@@ -175,11 +175,12 @@ class _Progress:
 
 
 def _goal(desired: Desired, orders: list[Order]) -> Goal:
-    """A repair covers only its own deployments, so that another one's trouble cannot hold it up."""
-    concerned = {order.replica.key.deployment for order in orders}
+    """A repair keeps to its own deployments as they last ran, so that no pending change can hold it up."""
+    concerned = frozenset(order.replica.key.deployment for order in orders)
     return replace(
         desired.goal,
         unattended=True,
+        held=concerned,
         deployments=tuple(each for each in desired.goal.deployments if not orders or each.name in concerned),
         restartable=frozenset(order.replica.key.replica for order in orders),
         quarantine=frozenset(order.replica.key.replica for order in orders if order.quarantine),

@@ -171,7 +171,7 @@ def _starts(
             start
             and start.action == "restart"
             and found
-            and found.state in ("hung", "failed")
+            and found.state in ("hung", "failed", "unknown")
             and not may_restart
         ):
             start = None
