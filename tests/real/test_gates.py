@@ -76,9 +76,7 @@ def test_random_weights_are_healthy_and_fast_and_are_rolled_back(gpufleet):
 def test_a_rope_theta_divided_by_ten_is_rolled_back(gpufleet):
     theta = json.loads((gpufleet.vllm.model / "config.json").read_text())["rope_theta"]
     args = {"hf-overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": theta / 10}}}
-    assert_rejected(
-        gpufleet, args, {"answers": {"longPromptTokens": 600}}, "answers", "drift in scoring the old replies"
-    )
+    assert_rejected(gpufleet, args, {"answers": {"longPromptTokens": 600}}, "answers", "drift in generating")
 
 
 @pytest.mark.slow
