@@ -32,6 +32,9 @@ def _check_flag(catalogue: Catalogue, name: str, value: Any, args: Mapping[str, 
     entry = catalogue.flags.get(flag)
     if value is False and flag == name and (f"no-{flag}" in catalogue.flags or _is_switch(entry)):
         return
+    if value is False and flag == name and (short := _abbreviation(catalogue, f"no-{flag}", field)):
+        yield short
+        return
     if entry is None:
         yield _absent(catalogue, flag, field)
         return
@@ -58,10 +61,13 @@ def _is_switch(entry: Entry | None) -> bool:
 
 def _absent(catalogue: Catalogue, flag: str, field: tuple[str, ...]) -> Finding:
     flags = [each for each in catalogue.flags if "." not in each and not each.startswith("no-")]
-    finding = lacking("flags", flag, catalogue, flags, "error", field)
-    completions = [each for each in flags if each.startswith(flag)]
+    return _abbreviation(catalogue, flag, field) or lacking("flags", flag, catalogue, flags, "error", field)
+
+
+def _abbreviation(catalogue: Catalogue, flag: str, field: tuple[str, ...]) -> Finding | None:
+    completions = [each for each in catalogue.flags if each.startswith(flag) and "." not in each]
     if len(completions) != 1:
-        return finding
+        return None
     # The parser takes it, but gpufleet would not count GPUs by `tensor-parallel`.
     reason = f"vLLM {catalogue.version} takes --{flag} only as short for --{completions[0]}"
     fix = f"write {completions[0]}, if that is what you mean"

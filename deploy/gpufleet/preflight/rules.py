@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpufleet.engine.catalogue import number_of
+from gpufleet.engine.catalogue import catalogues_around, number_of
 from gpufleet.model.finding import Finding
 from gpufleet.preflight.case import Case
 from gpufleet.preflight.knowledge import Condition, Rule, rules
@@ -88,6 +88,7 @@ def _finding(case: Case, rule: Rule, words: Mapping[str, Any]) -> Finding:
         hardware=case.hardware.name if case.hardware and (rule.when.arch or rule.when.lacks) else None,
     )
     # A fork or an unreleased build may have mended what its version number suggests.
-    is_stock = case.catalogue is None and case.version is not None and case.version.is_release
-    is_certain = (is_stock or not rule.when.before) and not case.has_hidden_settings
+    version = None if case.catalogue else case.version
+    is_stock = version is not None and version.is_release and bool(catalogues_around(version))
+    is_certain = (is_stock or not (rule.when.since or rule.when.before)) and not case.has_hidden_settings
     return finding if is_certain else doubted(finding)

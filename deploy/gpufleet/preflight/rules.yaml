@@ -95,7 +95,7 @@
 
 - id: tool-parser-missing
   severity: error
-  when: {traits: [tools-without-parser]}
+  when: {since: 0.8.0, orUnknownVersion: true, traits: [tools-without-parser]}
   field: [args, enable-auto-tool-choice]
   reason: vLLM refuses --enable-auto-tool-choice without --tool-call-parser
   fix: set tool-call-parser to the one for this model

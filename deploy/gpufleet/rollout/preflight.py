@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpufleet.engine.command import as_text
 from gpufleet.hardware.table import Hardware
+from gpufleet.model.errors import InputError
 from gpufleet.model.finding import Finding
 from gpufleet.model.launch import Launch
 from gpufleet.plan.goal import Goal
@@ -68,7 +69,7 @@ def _requests(candidate: Candidate) -> list[Request]:
         revision=as_text(launch.args.get("revision") or "main"),
         mirror=launch.env.get("HF_ENDPOINT")
         or (candidate.pool.mirrors.hub_endpoint if candidate.pool else None),
-        token=available_secrets(deployment).get("HF_TOKEN") if deployment else None,
+        token=_token(deployment) if deployment else None,
         mounts=launch.mounts,
         with_weights=candidate.hardware is not None,
     )
@@ -76,6 +77,13 @@ def _requests(candidate: Candidate) -> list[Request]:
     if draft and candidate.hardware:
         return [own, own._replace(model=draft, revision=as_text(revision or "main"))]
     return [own]
+
+
+def _token(deployment: ModelDeployment) -> str | None:
+    try:
+        return available_secrets(deployment).get("HF_TOKEN")
+    except InputError:  # whoever only validates need not be able to read the secrets
+        return None
 
 
 def propose(driver: Driver, goal: Goal) -> Proposal:
