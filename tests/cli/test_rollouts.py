@@ -50,7 +50,10 @@ def test_too_few_repeats_exit_4_and_rollback_pins_until_resume(gpufleet):
     assert [launch_of(each)["pid"] for each in gpufleet.replicas().values()] == [old["pid"]]
     gpufleet.apply(flags=["--skip-gates"])
     assert 'no revision "r1-0"' in gpufleet("rollback", "--revision", "r1-0", code=2)
-    gpufleet("rollback", "--yes")
+    gpufleet.write(*changed, document("ModelProfile", "other", modle="typo"))
+    assert "--name passes over" in gpufleet("rollback", "--yes", code=2)
+    gpufleet("rollback", "--yes", "--name", "chat")
+    gpufleet.write(*changed)
     assert "NEW" not in launch_of(gpufleet.replicas()["chat-0"])["env"]
     assert "pinned to" in gpufleet("status")
     assert "no changes" in gpufleet("apply")

@@ -76,6 +76,12 @@ def test_a_baseline_that_was_measured_ahead_need_not_be_there(examination, pair)
     assert gates.judge(contender(pair[0]))[0].verdict == "fail"
 
 
+def test_a_revision_that_cures_nonsense_is_not_held_to_it(examination, pair):
+    pair[0].fault(nonsense=True)
+    result = judged(examination, *pair)
+    assert (result.verdict, "talks nonsense" in result.notes[0]) == ("pass", True)
+
+
 def test_the_users_prompts_must_be_answered(examination, pair):
     prompts = [{"prompt": "Capital?", "expect": "PARIS"}, {"prompt": "2+2=", "expect": "4", "chat": False}]
     assert failed(judged(examination, *pair, prompts=prompts)) == ["answer to '2+2='"]

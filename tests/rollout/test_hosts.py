@@ -75,6 +75,32 @@ def test_with_no_frontend_the_canary_is_never_at_a_replicas_address(rack):
     assert "gates.accept: r1-" in outcome.decisions[0]
 
 
+def test_a_canary_that_has_passed_covers_for_a_single_replica(rack):
+    rack.apply(fleet("A", replicas=1))
+    rack.fewest_routed = 1
+    assert rack.propose(fleet("B", replicas=1)).plan.warnings == ()
+    rack.apply(fleet("B", replicas=1))
+    assert (rack.fewest_routed, rack.running(), list(rack.routed())) == (1, all_at("B", 1), ["chat-0"])
+
+
+def test_rollback_never_returns_to_what_it_fled_or_to_what_was_rejected(rack):
+    for documents in (fleet("B"), fleet("C"), bad := fleet("D", {"WRONG": 1})):
+        rack.apply(documents)
+    with pytest.raises(InputError, match="was never good"):
+        rack.propose(bad, rollback=rack.stored()["history"][-1]["revision"])
+    for version in "BA":
+        rack.apply(bad, rollback="")
+        assert rack.running() == all_at(version)
+    with pytest.raises(InputError, match="no earlier good revision"):
+        rack.propose(bad, rollback="")
+
+
+def test_a_rollback_from_an_old_checkout_holds_against_the_controllers_documents(rack):
+    rack.apply(fleet("B"), unattended=True)
+    rack.apply(fleet("A"), rollback="")
+    assert (rack.apply(fleet("B"), unattended=True), rack.running()) == (None, all_at("A"))
+
+
 def test_the_plan_states_an_outage(rack):
     rack.apply(fleet("A", replicas=1, placement={"hosts": ["n1"]}, tp=2))
     warnings = rack.propose(fleet("B", replicas=1, placement={"hosts": ["n1"]}, tp=2)).plan.warnings

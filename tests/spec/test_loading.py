@@ -40,7 +40,7 @@ def load(tmp_path):
 def test_flags_are_accepted_as_people_type_them(load):
     args = (
         "{--max-model-len: 8, max_num_seqs: '4', -tp: 2, no-enable-prefix-caching: true, "
-        "-cc.pass_config.a_b: 1}"
+        "-cc.pass_config.a_b: 1, enforce-eager: Yes, trust-remote-code: 'false'}"
     )
     assert load(f"{HEAD}  args: {args}").profiles["p"].args == {
         "max-model-len": 8,
@@ -48,6 +48,8 @@ def test_flags_are_accepted_as_people_type_them(load):
         "tensor-parallel-size": 2,
         "enable-prefix-caching": False,
         "compilation-config.pass_config.a_b": 1,
+        "enforce-eager": True,
+        "trust-remote-code": False,
     }
 
 

@@ -1,17 +1,23 @@
 """The commands that show a deployment's revisions and go back to one."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from msgspec.structs import replace
 from rich.text import Text
 
 from gpufleet.cli.changes import change, goals_of
-from gpufleet.cli.common import Format, Names, Offline, Output, Paths, Pools, Yes
-from gpufleet.cli.console import err, out, print_json, print_table
+from gpufleet.cli.common import Format, Names, Offline, Output, Paths, Pools, Yes, select
+from gpufleet.cli.console import err, notice, out, print_json, print_table
 from gpufleet.cli.plan_view import VERDICT_STYLES, print_gate, print_unreachable
 from gpufleet.model.errors import ExitCode, InputError
 from gpufleet.model.record import Attempt, DeploymentRecord, Record
+from gpufleet.spec.problems import DocumentError
+
+if TYPE_CHECKING:
+    from gpufleet.spec.fleet import Fleet
 
 
 def history(
@@ -29,7 +35,7 @@ def history(
 
     found = []
     unreachable: dict[str, str] = {}
-    for goal in goals_of(paths, names, pools):
+    for goal in select(_load_in_a_hurry(paths, names), names, pools):
         with err.status(f"Looking at pool {goal.pool.name}"):
             status = open_driver(goal.pool).status([each.deployment for each in goal.deployments])
         unreachable |= status.unreachable
@@ -65,8 +71,9 @@ def rollback(
 
     Example: gpufleet rollback fleet/ --name chat
     """
-    goals = goals_of(paths, names, pools, rollback=(revision or "").strip().lower(), offline=offline)
-    goals = [goal for goal in goals if goal.deployments]
+    found = select(_load_in_a_hurry(paths, names), names, pools)
+    target = (revision or "").strip().lower()
+    goals = [replace(goal, rollback=target, offline=offline) for goal in found if goal.deployments]
     chosen = [each.name for goal in goals for each in goal.deployments]
     if len(chosen) != 1 and (revision or not names):
         raise InputError(
@@ -90,6 +97,25 @@ def resume(
     change(goals_of(paths, names, pools, resume=True, offline=offline), yes, output)
 
 
+def _load_in_a_hurry(paths: list[str], names: list[str] | None) -> "Fleet":
+    """A mistake in some other document must not stand between a deployment and its rollback."""
+    from gpufleet.plan.checks import examined_fleet
+
+    fleet, problems = examined_fleet(paths)
+    sound = {
+        name: each
+        for name, each in fleet.deployments.items()
+        if each.pool in fleet.pools and each.profile in fleet.profiles
+    }
+    if problems and not (names and set(names) <= sound.keys()):
+        advice = "--name passes over mistakes in others' documents, and an earlier copy of them will do too"
+        notice("note", advice, "yellow")
+        raise DocumentError(problems)
+    if problems:
+        notice("warning", "passing over mistakes in the documents; `validate` lists them", "yellow")
+    return dataclasses.replace(fleet, deployments=sound)
+
+
 def _of_deployment(name: str, pool: str, record: Record) -> dict[str, Any]:
     stored = record.deployments.get(name, DeploymentRecord())
     return {
@@ -103,7 +129,7 @@ def _of_deployment(name: str, pool: str, record: Record) -> dict[str, Any]:
 
 
 def _print_history(title: str, attempts: Sequence[Attempt]) -> None:
-    out.print(Text(title if attempts else f"{title}: never deployed", "bold"))
+    out.print(Text(title if attempts else f"{title}: not deployed", "bold"))
     if attempts:
         rows: list[list[str | Text]] = [
             [

@@ -11,6 +11,7 @@ from gpufleet.cli.common import Format, Names, Offline, Output, Paths, Pools, lo
 from gpufleet.cli.console import err, error, notice, out, print_json, print_table
 from gpufleet.cli.plan_view import print_unreachable
 from gpufleet.model.errors import ExitCode, FleetError, InputError
+from gpufleet.model.record import DeploymentRecord
 from gpufleet.model.status import DeploymentStatus, HostReport, PoolStatus
 
 _STYLES = {"ready": "green", "starting": "yellow", "draining": "yellow"}
@@ -46,6 +47,15 @@ def status(
     for pool in found:
         for host, reason in pool.drained.items():
             notice("warning", f"{host} is left alone until `undrain`: {reason}", "yellow")
+        for name in (each.name for each in pool.deployments):
+            latest = pool.record.deployments.get(name, DeploymentRecord()).latest
+            if latest and latest.verdict == "in-progress":
+                advice = "if no run is at work on it, `apply` takes it up"
+                notice(
+                    "warning",
+                    f"{name}: the rollout of {latest.revision} by {latest.by} is unfinished; {advice}",
+                    "yellow",
+                )
         print_unreachable(pool.unreachable)
     states = {replica.state for deployment in deployments for replica in deployment.replicas}
     if states - _STYLES.keys() or any(pool.unreachable for pool in found):

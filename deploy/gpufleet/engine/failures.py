@@ -33,7 +33,12 @@ def _awaited_lock(log: Sequence[str]) -> str | None:
 
 
 def last_lines(log: Sequence[str]) -> tuple[str, ...]:
-    return tuple(_COLOUR.sub("", line) for line in log if line.strip())[-_TAIL:]
+    """They begin with the cause, where later tracebacks have buried it."""
+    lines = [_COLOUR.sub("", line) for line in log if line.strip()]
+    cause = root_cause(lines) if any(map(_ECHO.search, lines[-_TAIL:])) else None
+    if cause and not root_cause(lines[-_TAIL:]):
+        return next(line for line in reversed(lines) if cause in line), "...", *lines[2 - _TAIL :]
+    return tuple(lines[-_TAIL:])
 
 
 def explain_exit(what_happened: str, log: Sequence[str]) -> str:

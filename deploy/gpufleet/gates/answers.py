@@ -51,12 +51,19 @@ def remarks(new: Transcript) -> Iterator[str]:
         yield "the engine scores no prompts, so replies were compared only as far as they agree"
 
 
-def _copying(old: Transcript | None, new: Transcript) -> Iterator[Check]:
-    def surprise(found: Transcript | None) -> float | None:
-        tokens = found.scores.get(2 * prompts.PASSAGE) if found else None
-        return -mean(token.logprob for token in tokens[len(tokens) // 2 + 2 :]) if tokens else None
+def is_cure(old: Transcript, new: Transcript) -> bool:
+    """Whether the old revision talks nonsense and the new one does not, so that they ought to differ."""
+    before, after = _surprise(old), _surprise(new)
+    return before is not None and after is not None and before > _COPYING_LIMIT > 2 * after
 
-    before, after = surprise(old), surprise(new)
+
+def _surprise(found: Transcript | None) -> float | None:
+    tokens = found.scores.get(2 * prompts.PASSAGE) if found else None
+    return -mean(token.logprob for token in tokens[len(tokens) // 2 + 2 :]) if tokens else None
+
+
+def _copying(old: Transcript | None, new: Transcript) -> Iterator[Check]:
+    before, after = _surprise(old), _surprise(new)
     if after is not None:
         limit = max(_COPYING_LIMIT, (before or 0) + 1)
         yield _at_most("surprise at a repeated passage", before, after, limit)

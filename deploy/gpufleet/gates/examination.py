@@ -105,6 +105,8 @@ class Examination:
             found = self._transcribe(gate, asker, is_baseline=False)
         except FleetError as error:
             return self._result("answers", [Check(name="requests", verdict="fail", new=str(error))], [])
+        if self._transcript and answers.is_cure(self._transcript, found):
+            self._transcript, self._runs, self._no_baseline = None, None, "the old revision talks nonsense"
         checks = answers.judge_answers(gate, self._transcript, found)
         if gate.lm_eval and all(check.verdict == "pass" for check in checks):
             self._say(f"lm-eval {gate.lm_eval.task} on {new.server.name}")

@@ -28,12 +28,13 @@ class Server(NamedTuple):
 
 
 def places_for(names: Collection[str]) -> int:
-    highest = max((int(name.rpartition("-")[2]) for name in names), default=0)
+    numbers = (name.rpartition("-")[2] for name in names)
+    highest = max((int(number) for number in numbers if number.isdecimal()), default=0)
     return (highest // _PLACES_AT_A_TIME + 1) * _PLACES_AT_A_TIME
 
 
 def configuration(deployment: str, frontend: Json) -> str:
-    names = (f"{deployment}-{number}" for number in range(frontend["places"]))
+    names = (f"{deployment}-{number}" for number in [*range(frontend["places"]), "canary"])
     places = "\n".join(
         f"    server {n} {frontend['addresses'].get(n, '127.0.0.1:1 disabled')}" for n in names
     )

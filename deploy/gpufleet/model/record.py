@@ -79,6 +79,7 @@ class Attempt(Value, frozen=True, kw_only=True):
 class Rollout(Attempt, frozen=True, kw_only=True):
     launches: dict[str, Launch]  # by hardware
     pins: Pins = Pins()
+    source: str | None = None  # a digest of what the documents said of the revision
     replicas: dict[str, int] = {}  # by hardware, when it last ran
     passed: tuple[str, ...] = ()  # the GPU types on which it may take users' requests
 
@@ -97,10 +98,10 @@ class SettingsTrial(Attempt, frozen=True, kw_only=True):
 
 
 class Pin(Value, frozen=True, kw_only=True):
-    """A revision that a rollback chose. It holds while the documents stay as they were then."""
+    """A revision that a rollback chose. It holds until the documents describe some new revision."""
 
     revision: str
-    documents: str
+    sources: tuple[str, ...]  # a controller's documents can differ from those of whoever rolled back
 
 
 class DeploymentRecord(Value, frozen=True, kw_only=True):

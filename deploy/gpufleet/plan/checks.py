@@ -13,16 +13,20 @@ from gpufleet.spec.problems import DocumentError, Problem
 
 
 def checked_fleet(paths: Sequence[str]) -> Fleet:
+    fleet, problems = examined_fleet(paths)
+    if problems:
+        raise DocumentError(problems)
+    return fleet
+
+
+def examined_fleet(paths: Sequence[str]) -> tuple[Fleet, list[Problem]]:
     problems: list[Problem] = []
     fleet = load_fleet(paths, [each.name for each in all_hardware()], problems)
     for deployment in fleet.deployments.values():
         if deployment.pool in fleet.pools and deployment.profile in fleet.profiles:
             problems += _deployment_problems(fleet, deployment, fleet.pools[deployment.pool])
             problems += _frontend_problems(fleet, deployment, fleet.pools[deployment.pool])
-    problems += cluster_problems(fleet)
-    if problems:
-        raise DocumentError(problems)
-    return fleet
+    return fleet, [*problems, *cluster_problems(fleet)]
 
 
 def named_hardware(pool: Pool, deployment: ModelDeployment) -> list[Hardware]:

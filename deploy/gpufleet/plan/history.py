@@ -49,6 +49,7 @@ def begin_rollout(
         launches=dict(launches),
         pins=record.pins.of(launches.values()),
         replicas=dict(replicas or {}),
+        source=wanted.revision_digest if wanted else None,
         started_at=now,
         by=by,
         documents=wanted.digest if wanted else None,

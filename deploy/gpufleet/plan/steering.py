@@ -1,5 +1,6 @@
 """Decides which revision each deployment is to run: that of the documents, or one from its history."""
 
+import itertools
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -40,23 +41,28 @@ def rollback_target(name: str, record: DeploymentRecord, revision: str) -> Rollo
     """With no revision: the last good one if a rollout was left half done, else the good one before it."""
     good = [each for each in reversed(record.history) if each.verdict == "good"]
     if revision:
-        # A revision that was once good is replayed as it was then, with that image and that commit.
-        known = [*good, *reversed(record.history)]
-        if found := next((each for each in known if revision in (each.revision, each.revision[3:])), None):
+        if found := next((each for each in good if revision in (each.revision, each.revision[3:])), None):
             return found
-        hint = suggest(revision, [each.revision for each in known]) or "; `history` lists those that it has"
+        if any(revision in (each.revision, each.revision[3:]) for each in record.history):
+            raise InputError(
+                f"{name}: {revision} was never good; to run it anyway, apply it with --skip-gates"
+            )
+        hint = suggest(revision, [each.revision for each in good]) or "; `history` lists those that it has"
         raise InputError(f'{name} has no revision "{revision}"{hint}')
-    if record.latest and record.latest.waived == ROLLBACK and record.latest.verdict == "in-progress":
+    if record.latest and record.latest.waived == ROLLBACK and record.latest.is_unsettled:
         return record.latest
     if good and record.is_unsettled:
         return good[0]
-    pairs = zip(record.history, record.history[1:], strict=False)
-    fled = {before.revision for before, after in pairs if after.waived == ROLLBACK}
+    fled: set[str] = set()  # the revisions that a rollback has left, and that nobody has applied since
+    for before, after in itertools.pairwise(reversed(good)):
+        fled = (fled | {before.revision} if after.waived == ROLLBACK else fled) - {after.revision}
     for each in good[1:]:
         is_current = all(good[0].holds(launch, each.pins) for launch in each.launches.values())
         if not is_current and each.revision not in fled:
             return each
-    raise InputError(f"{name} has no earlier good revision to go back to; `history` lists what it has had")
+    raise InputError(
+        f"{name} has no earlier good revision to go back to; name one of `history` with --revision"
+    )
 
 
 def _replaying(wanted: Wanted, rollout: Rollout) -> Wanted:
@@ -74,9 +80,14 @@ def _pinned(goal: Goal, wanted: Wanted, stored: DeploymentRecord, steered: Steer
     pin, name = stored.pinned, wanted.name
     if goal.rollback is not None:
         target = rollback_target(name, stored, goal.rollback)
-        pin = Pin(revision=target.revision, documents=wanted.revision_digest)
+        sources = {
+            wanted.revision_digest,
+            stored.latest and stored.latest.source,
+            *(pin.sources if pin else ()),
+        }
+        pin = Pin(revision=target.revision, sources=tuple(sorted(filter(None, sources))))
         stored, detail = replace(stored, pins=stored.pins | target.pins), f"is pinned to {pin.revision}"
-    elif pin and not goal.drain and (goal.resume or pin.documents != wanted.revision_digest):
+    elif pin and not goal.drain and (goal.resume or wanted.revision_digest not in pin.sources):
         detail = f"is no longer pinned to {pin.revision}"
         pin = None
     if pin != stored.pinned:

@@ -59,6 +59,7 @@ _MISPLACED_VARIABLES = {
     "HF_TOKEN": _SECRET.format("HF_TOKEN"),
     "HUGGING_FACE_HUB_TOKEN": _SECRET.format("HF_TOKEN"),
 }
+_TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 _FLAG = re.compile(r"[a-z][a-z0-9-]*(\.[\w.+-]+)?", re.ASCII)
 
 
@@ -128,6 +129,8 @@ def _flag_value(key: str, typed: Map) -> Any:
     value = typed[key]
     if isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,17}", value):
         return int(value)
+    if isinstance(value, str) and value.lower() in _TRUTHS:
+        return _TRUTHS[value.lower()]
     if type(value) in (int, float) and str(value) != typed.spellings[key]:
         return typed.spellings[key]
     return value

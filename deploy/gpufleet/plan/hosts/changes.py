@@ -47,6 +47,7 @@ class Removal(Value, frozen=True, kw_only=True):
     host: str
     found: Replica
     reason: str
+    covers: bool = False  # it serves until the rest of its deployment has been replaced
 
     @property
     def key(self) -> tuple[str, str]:

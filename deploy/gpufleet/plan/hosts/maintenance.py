@@ -68,6 +68,8 @@ def host_warnings(observation: Observation, stored: Record, record: Record) -> I
                 f"{host}: GPU {' '.join(gpus)} is out of service until `undrain`; "
                 f"a reset would stop {neighbours}"
             )
+    for who in sorted({host.lock["holder"]["who"] for host in observation.hosts.values() if host.lock}):
+        yield f"a run by {who} holds the lock, so this plan can show work that it has in hand"
     for host in sorted(record.drained.keys() & stored.drained.keys()):
         yield f"{host} is left alone until `undrain`: {record.drained[host]}"
     used = {slot.host for each in stored.deployments.values() for slot in each.slots}

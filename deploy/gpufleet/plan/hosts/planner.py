@@ -19,7 +19,7 @@ from gpufleet.plan.hosts.conflicts import launch_conflicts, port_conflicts
 from gpufleet.plan.hosts.placement import Placed, place
 from gpufleet.plan.hosts.replicas import Assignment, assign
 from gpufleet.plan.hosts.room import Room
-from gpufleet.plan.hosts.routes import Routes, frontend_hosts, plan_routes
+from gpufleet.plan.hosts.routes import Routes, covering_canaries, frontend_hosts, plan_routes
 from gpufleet.plan.hosts.schedule import Wave, schedule
 from gpufleet.plan.hosts.settings import PoolSettings, plan_settings, tuning_step
 from gpufleet.plan.hosts.trials import Trial, TrialPlanner
@@ -55,7 +55,9 @@ def plan_hosts(goal: Goal, observation: Observation, stored: Record) -> HostsPla
     launches = {each.name: _rolled_out(record, each.name, placed, assignments) for each in goal.deployments}
     gated = {w.name for w in goal.deployments if needs_gates(w, record.deployments[w.name], launches[w.name])}
     starts = list(_starts(goal, assignments, observation, settings))
-    waves = _waves(goal, starts, list(_removals(goal, observation, record, placed)), settings, placed)
+    covers = {each.key for each in covering_canaries(goal, observation, stored, assignments)}
+    removals = [replace(r, covers=r.key in covers) for r in _removals(goal, observation, record, placed)]
+    waves = _waves(goal, starts, removals, settings, placed)
     routes = plan_routes(goal, observation, stored, record, assignments, gated)
     trying = TrialPlanner(goal, observation, record, settings, launches, assignments, starts, routes.routings)
     trials = trying.trials()
@@ -88,7 +90,7 @@ def plan_hosts(goal: Goal, observation: Observation, stored: Record) -> HostsPla
         *room.avoided(),
         *(warning for each in placed.values() for warning in each.warnings),
         *(outage for trial in trials for outage in trying.outages(trial)),
-        *_outages(waves, assignments),
+        *_outages(waves, assignments, _covered(trials, routes, removals)),
     ]
     plan = Plan(
         pool=goal.pool.name,
@@ -263,9 +265,16 @@ def _record_steps(
             yield Step(action="record", subject=host, detail="catches up with the pool's record")
 
 
-def _outages(waves: list[Wave], assignments: tuple[Assignment, ...]) -> Iterator[str]:
+def _covered(trials: list[Trial], routes: Routes, removals: list[Removal]) -> set[str]:
+    """The deployments whose canary will serve while their replicas restart."""
+    on_spares = (c for t in trials if not t.displaced for c in t.canaries if c.start and c.baseline)
+    coming = {each.wanted.name for each in on_spares} & routes.routings.keys()
+    return coming | {each.found.spec.deployment for each in removals if each.covers}
+
+
+def _outages(waves: list[Wave], assignments: tuple[Assignment, ...], covered: set[str]) -> Iterator[str]:
     sizes = Counter(each.deployment for each in assignments)
     for wave in waves:
         stopped = Counter(each.wanted.deployment for each in wave.starts if each.interrupts_service)
-        for name in (name for name, count in stopped.items() if count == sizes[name]):
+        for name in (name for name, count in stopped.items() if count == sizes[name] and name not in covered):
             yield f"{name} serves nothing while it restarts"

@@ -56,6 +56,26 @@ def routed_addresses(observation: Observation, deployment: str) -> dict[str, str
     return {k: v for each in found if each.deployment == deployment for k, v in each.servers.items()}
 
 
+def covering_canaries(
+    goal: Goal, observation: Observation, stored: Record, assignments: Collection[Assignment]
+) -> list[Running]:
+    """Those that have passed on spare GPUs, and can take users' requests while the replicas are replaced."""
+    fronted = {each.name for each in goal.deployments if each.deployment.frontend}
+
+    def covers(canary: Running) -> bool:
+        spec = canary.replica.spec
+        here = [each.slot for each in assignments if each.slot.host == canary.host]
+        return (
+            spec.deployment in fronted
+            and canary.replica.state == "ready"
+            and any(each.intent == spec.intent for each in assignments if each.deployment == spec.deployment)
+            and not any(slot.port == spec.port or {*slot.devices} & {*spec.devices} for slot in here)
+            and _has_passed(canary, stored.deployments.get(spec.deployment, DeploymentRecord()))
+        )
+
+    return [each for each in observation.running() if each.is_canary and covers(each)]
+
+
 def plan_routes(
     goal: Goal,
     observation: Observation,
@@ -65,7 +85,7 @@ def plan_routes(
     gated: Collection[str],
 ) -> Routes:
     """`gated` names the deployments whose revision has yet to pass."""
-    routes = Routes()
+    routes, covers = Routes(), covering_canaries(goal, observation, stored, assignments)
     for wanted in (each for each in goal.deployments if each.deployment.frontend):
         routing = _routing(
             goal,
@@ -74,6 +94,7 @@ def plan_routes(
             stored.deployments.get(wanted.name),
             record,
             [] if wanted.name in gated else assignments,
+            covers,
         )
         routes.routings[wanted.name] = routing
         routes.blockers += _blockers(goal.pool, wanted, observation, stored, record, assignments)
@@ -100,6 +121,7 @@ def _routing(
     stored: DeploymentRecord | None,
     record: Record,
     cleared: Collection[Assignment],
+    covers: Collection[Running],
 ) -> Routing:
     deployment, stored = wanted.deployment, stored or DeploymentRecord()
     assert deployment.frontend
@@ -108,7 +130,7 @@ def _routing(
     servers = {
         each.name: routed[each.name] for each in stored.slots if each.host in away and each.name in routed
     }
-    for each in (each for each in observation.running(wanted.name) if not each.is_canary):
+    for each in (each for each in observation.running(wanted.name) if each in covers or not each.is_canary):
         assert each.replica.spec.intent
         address = address_of(observation, each.host, each.replica.spec.intent.listen, each.replica.spec.port)
         if routed.get(each.name) == address and (each.host not in record.drained or each.host == goal.drain):
@@ -178,8 +200,9 @@ def _blockers(
         found = observation.machines[host]
         slots = (slot for each in record.deployments.values() for slot in each.slots)
         is_ours = any((each.deployment, each.port) == (name, port) for each in found.frontends)
-        if (port in found.ports and not is_ours) or any((s.host, s.port) == (host, port) for s in slots):
-            yield f"{name}: its frontend needs port {port} on {host}, which is taken; choose another"
+        owners = [slot.name for slot in slots if (slot.host, slot.port) == (host, port)]
+        if owners := owners or ["another program"] * (port in found.ports and not is_ours):
+            yield f"{name}: its frontend needs port {port} on {host}, and so does {owners[0]}; choose another"
 
 
 def _step(action: Action, deployment: str, host: str, detail: str) -> Step:

@@ -47,6 +47,8 @@ def _next_wave(starts: Sequence[Start], removals: Sequence[Removal], budgets: Ma
     harmless = [each for each in starts if not each.interrupts_service and not in_the_way(each)]
     proving = {each.wanted.deployment for each in harmless}
     removing = [r for r in removals if r.found.spec.deployment not in proving or r.found.state != "ready"]
+    unfinished = {each.wanted.deployment for each in starts}
+    removing = [r for r in removing if not (r.covers and r.found.spec.deployment in unfinished)]
     gone = {each.key for each in removing}
     possible = [each for each in starts if in_the_way(each) <= gone]
     chosen = [each for each in possible if not each.interrupts_service]

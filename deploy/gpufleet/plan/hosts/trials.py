@@ -1,6 +1,6 @@
 """Finds a place for each canary, and the replica that it is measured against.
 
-A canary is a replica of its own, on spare GPUs and a loopback port, so that no user can reach it. With no
+A canary is a replica of its own, on spare GPUs and a port that no user knows. With no
 spare GPU it borrows a replica's. It takes a replica's own place only where that is safe from users too:
 behind a frontend, or in a deployment that has never served.
 """
@@ -170,7 +170,9 @@ class TrialPlanner:
         slot = replace(
             like.slot, name=wanted.name + CANARY_SUFFIX, port=next(p for p in ports if p not in taken)
         )
-        return replace(like, slot=slot, intent=replace(like.intent, listen="127.0.0.1"))
+        # Once it has passed, a frontend can send it the requests of the replicas that are being replaced.
+        listen = like.intent.listen if wanted.name in self._routings else "127.0.0.1"
+        return replace(like, slot=slot, intent=replace(like.intent, listen=listen))
 
     def _spare(self, wanted: Wanted, slots: list[Assignment], baselines: list[Running]) -> Assignment | None:
         room, like = Room(self._goal.pool, self._observation, self._settings.facts), slots[0]

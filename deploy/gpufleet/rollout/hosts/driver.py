@@ -140,7 +140,9 @@ class HostsDriver:
         ]
         if frontends:
             routed = routed_addresses(observation, deployment.name)
-            replicas = [replace(each, routed=each.routed and each.name in routed) for each in replicas]
+            replicas = [
+                replace(each, routed=each.state == "ready" and each.name in routed) for each in replicas
+            ]
         return DeploymentStatus(
             name=deployment.name,
             pool=self._pool.name,

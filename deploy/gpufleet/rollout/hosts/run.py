@@ -40,6 +40,8 @@ class Run:
         with self._session.locked(operator(), now(), self._goal.unattended, self._goal.rollback is not None):
             if self._goal.rollback is not None:  # a controller may have gone on until this moment
                 self._session.look_again(self._observe())
+                if self._session.record.number != self._ledger.record.number:
+                    self._progress.event("the pool has changed since the plan was shown; planning again")
                 self._ledger = Ledger(self._goal, self._session.record)
             # Nothing is recorded or stopped until every host has what it needs.
             self._pins = self._fetcher.find_pins(self._plan(self._goal))
