@@ -92,7 +92,8 @@ def test_lm_eval_scores_a_local_task(gpufleet, tmp_path, monkeypatch):
         uv = [sys.executable, "-m", "uv"]
         subprocess.run([*uv, "venv", "--quiet", "--clear", tools], check=True)
         subprocess.run(
-            [*uv, "pip", "install", "--quiet", "--python", tools, "lm-eval[api]>=0.4.10"], check=True
+            [*uv, "pip", "install", "--quiet", "--python", tools, "lm-eval[api]>=0.4.10", "transformers"],
+            check=True,
         )
     monkeypatch.setenv("PATH", f"{tools / 'bin'}{os.pathsep}{os.environ['PATH']}")
     rows = [("The capital of France is", "Paris"), ("The capital of Italy is", "Rome")]
@@ -108,16 +109,20 @@ def test_lm_eval_scores_a_local_task(gpufleet, tmp_path, monkeypatch):
         "doc_to_target": "{{['Paris', 'Rome'].index(a)}}",
         "metric_list": [{"metric": "acc"}],
     }
-    (tmp_path / "capitals.yaml").write_text(json.dumps(task))
+    written = {"output_type": "generate_until", "doc_to_target": "{{a}}", "doc_to_choice": None}
+    written |= {"generation_kwargs": {"until": ["."], "max_gen_toks": 1}, "task": "written"}
+    written |= {"metric_list": [{"metric": "exact_match", "regexes_to_ignore": [" "]}]}
+    for each in (task, task | written):
+        (tmp_path / f"{each['task']}.yaml").write_text(json.dumps(each))
     server = Server(url=gpufleet.replicas()["chat-0"]["url"], name="chat-0").identified()
 
-    def scored(name, least):
-        return evaluate(
-            Evaluation(task=name, min_score=least, include_path=str(tmp_path)), server, offline=True
-        )
+    def scored(name, least, **fields):
+        evaluation = Evaluation(task=name, min_score=least, include_path=str(tmp_path), **fields)
+        return evaluate(evaluation, server, offline=True)
 
-    assert (check := scored("capitals", 1)).verdict == "pass", check
-    assert [scored("capitals", 1.1).verdict, scored("no_such_task", 0).verdict] == ["fail", "inconclusive"]
+    assert (check := scored("capitals", 1, tokenizer=str(gpufleet.vllm.model))).verdict == "pass", check
+    assert (check := scored("written", 1.1)).verdict == "fail", check
+    assert (check := scored("capitals", 1)).new.endswith("set lmEval.tokenizer"), check
 
 
 @pytest.mark.slow

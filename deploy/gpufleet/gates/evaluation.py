@@ -29,7 +29,8 @@ def evaluate(evaluation: Evaluation, server: Server, offline: bool) -> Check:
         return Check(name=name, verdict="inconclusive", new=f"not done in {evaluation.timeout}", limit=limit)
     except subprocess.CalledProcessError as error:
         said = server.redact(error.stderr.strip().rpartition("\n")[2])[:300]
-        return Check(name=name, verdict="inconclusive", new=f"lm_eval failed: {said}", limit=limit)
+        hint = "; set lmEval.tokenizer" * ("tokenizer" in said.lower() and not evaluation.tokenizer)
+        return Check(name=name, verdict="inconclusive", new=f"lm_eval failed: {said}{hint}", limit=limit)
     # lm-eval names a score by its metric and its filter.
     metric = next((key for key in scores if evaluation.metric in (None, key, key.partition(",")[0])), None)
     if metric is None:
@@ -43,7 +44,9 @@ def _scores(evaluation: Evaluation, server: Server, offline: bool) -> dict[str, 
     model = {
         "model": server.model,
         "base_url": f"{server.url}/v1/completions",
-        "tokenizer_backend": "remote",
+        "tokenizer_backend": "huggingface" if evaluation.tokenizer else "none",
+        "tokenizer": evaluation.tokenizer,
+        "tokenized_requests": bool(evaluation.tokenizer),
         "max_length": server.max_model_len or 2048,
         "num_concurrent": 8,
         "verify_certificate": not server.insecure,

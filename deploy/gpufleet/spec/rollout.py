@@ -15,6 +15,7 @@ class Evaluation(Value, frozen=True, kw_only=True):
     min_score: float
     metric: str | None = None
     limit: int | None = None
+    tokenizer: str | None = None
     include_path: str | None = None
     timeout: str = "1h"
 
