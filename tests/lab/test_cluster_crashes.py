@@ -15,29 +15,15 @@ from gpufleet.cli.common import load, select
 from gpufleet.rollout.driver import open_driver
 from gpufleet.targets.cluster.client import Client
 from tests.lab.cluster_fleet import QUICK_GATES, Events, Fleet
+from tests.rollout.cluster.simulation import Killed, killed_after
 
 CHANGES = {"good": {"engine": {"image": "localhost/standin:2"}}, "bad": {"env": {"STANDIN_NONSENSE": 1}}}
 
 
-class Killed(BaseException):
-    """After it no call gets through, so no `finally` can tidy up."""
-
-
 def run(goal, last_write=math.inf):
     """Returns how many writes it made."""
-    driver, writes = open_driver(goal.pool), []
-    send = driver.client._send
-
-    def until_killed(call, query, *rest):
-        if len(writes) >= last_write:
-            raise Killed
-        reply = send(call, query, *rest)
-        is_renewal = (call.verb, call.kind) == ("update", "Lease")
-        if call.verb not in ("get", "list") and not query.get("dryRun") and not is_renewal:
-            writes.append(call)
-        return reply
-
-    driver.client._send = until_killed
+    driver = open_driver(goal.pool)
+    writes = killed_after(driver.client, last_write)
     with contextlib.suppress(Killed):
         driver.propose(goal).carry_out(Events())
     return len(writes)
@@ -63,7 +49,7 @@ def found_in(fleet, pools):
 @pytest.mark.parametrize(
     ("change", "writes"),
     [
-        pytest.param("good", range(9, 16, 2), id="good-some"),
+        pytest.param("good", range(11, 15, 3), id="good-some"),
         pytest.param("good", range(1, 21), id="good-each", marks=pytest.mark.slow),
         pytest.param("bad", range(1, 14), id="bad-each", marks=pytest.mark.slow),
     ],

@@ -21,6 +21,7 @@ from tests import fake_amdgpu as fake
 from tests.lab.cluster_fleet import MI300X, QUICK_GATES, Fleet, stream, wrapped
 from tests.lab.fake_gpus import fake_root
 from tests.lab.rig.system import wait_for
+from tests.rollout.cluster.simulation import Killed
 
 CPX = {"computePartition": "cpx", "memoryPartition": "nps4"}
 
@@ -141,9 +142,6 @@ def test_a_live_setting_is_undone_where_the_gates_fail_it_and_kept_where_they_pa
 
 @pytest.mark.slow
 def test_partitions_are_tried_on_a_cordoned_node_and_undone_also_after_a_crash(fleet, tmp_path):
-    class Killed(BaseException):
-        pass
-
     def kill(text):
         if "canary: created" in text:
             raise Killed

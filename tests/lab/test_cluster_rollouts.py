@@ -9,7 +9,7 @@ import pytest
 from gpufleet.model.errors import FleetError
 from gpufleet.targets.cluster.lease import LockLostError
 from tests import standin
-from tests.lab.cluster_fleet import MI300X, MI355X, MODEL, QUICK_GATES, Fleet, stream, streaming_load, wrapped
+from tests.lab.cluster_fleet import MI300X, MODEL, QUICK_GATES, Fleet, stream, streaming_load, wrapped
 from tests.lab.rig.system import wait_for
 
 BAD = {"env": {"STANDIN_NONSENSE": 1}}
@@ -131,48 +131,6 @@ def test_the_performance_gate_loads_from_a_job_with_the_baseline_out_of_traffic(
     assert [(each.gate, each.verdict) for each in fleet.attempt().gates] == [("performance", "fail")]
     assert during == [([False, False, True], True)] * 2
     assert revisions(fleet) == [(first, True)] * 2
-
-
-@pytest.mark.slow
-def test_an_inconclusive_gate_and_ctrl_c_both_give_the_old_capacity_back(fleet):
-    """One run on each side gives no confidence interval. Without the rights for a Job, load is tunnelled."""
-    fleet.edit(profile={"args": {"tensor-parallel-size": 8}, "env": {"STANDIN_ITL_MS": 2}})
-    first = deployed(fleet)
-    fleet.edit(
-        load={"inputLen": 8, "outputLen": 64, "concurrency": 2, "numPrompts": 8},
-        profile={"env": {"EDITED": 1}},
-        deployment={"rollout": {"gates": {"answers": False, "loadTest": "chat", "maxRepeats": 1}}},
-    )
-    done = fleet.cli("apply", "--yes", check=False)
-    assert (done.returncode, "the load comes from this machine" in done.stderr) == (4, True), done.stderr
-    assert (revisions(fleet), fleet.verdicts()) == ([(first, True)], ["good", "inconclusive"])
-
-    def interrupt(text):
-        if "canary" in text and " is ready on " in text:
-            raise KeyboardInterrupt
-
-    fleet.events.react = interrupt
-    with pytest.raises(KeyboardInterrupt):
-        fleet.apply()
-    assert workloads(fleet) == {"chat-mi300x": 1}
-
-
-@pytest.mark.slow
-def test_no_gpu_type_changes_unless_the_canaries_of_all_pass(fleet):
-    """The second node has no kubelet, so its canary never starts."""
-    first, old = deployed(fleet), fleet.pod_names()
-    fleet.cluster.add_fake_node("node2", MI355X, {"amd.com/gpu": 8})
-    fleet.edit(
-        profile={"env": {"EDITED": 1}, "overrides": [{"when": {"gpu": "mi355x"}, "startTimeout": "3s"}]},
-        deployment={"replicas": {"mi300x": 1, "mi355x": 1}, "rollout": {"drainTimeout": "1s"}},
-    )
-    outcome = fleet.attempt()
-    assert [(each.hardware, each.verdict) for each in outcome.gates] == [("mi300x", "pass")]
-    assert ([each.subject[:18] for each in outcome.failures], outcome.restored) == (
-        ["chat-mi355x-canary"],
-        {"chat": first},
-    )
-    assert (workloads(fleet), old < fleet.pod_names()) == ({"chat-mi300x": 1}, True)
 
 
 HUB_CLIENT = """

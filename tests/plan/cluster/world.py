@@ -113,15 +113,18 @@ def _has_room(home, share, pods):
     )
 
 
-def stored(body):
+def with_manager(item):
+    """As server-side apply stores it."""
+
     def fields(value):
-        return {f"f:{name}": fields(item) for name, item in value.items()} if isinstance(value, dict) else {}
+        return {f"f:{name}": fields(each) for name, each in value.items()} if isinstance(value, dict) else {}
 
-    def with_managers(item):
-        entry = {"manager": "gpufleet", "operation": "Apply", "fieldsV1": fields(item)}
-        return patched(item, {"metadata": {"managedFields": [entry], "generation": 1}})
+    entry = {"manager": "gpufleet", "operation": "Apply", "fieldsV1": fields(item)}
+    return patched(item, {"metadata": {"managedFields": [entry], "generation": 1}})
 
-    live = with_managers(stamped(body, with_managers(body)))
+
+def stored(body):
+    live = with_manager(stamped(body, with_manager(body)))
     replicas = live["spec"].setdefault("replicas", 1) if live["kind"] == "Deployment" else None
     return live | {
         "status": {
