@@ -46,12 +46,13 @@ def found_in(fleet, pools):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "writes"),
     [
         pytest.param("good", range(11, 15, 3), id="good-some"),
-        pytest.param("good", range(1, 21), id="good-each", marks=pytest.mark.slow),
-        pytest.param("bad", range(1, 14), id="bad-each", marks=pytest.mark.slow),
+        pytest.param("good", range(1, 21), id="good-each"),
+        pytest.param("bad", range(1, 14), id="bad-each"),
     ],
 )
 def test_the_next_run_converges_after_a_kill(cluster, namespace, tmp_path, monkeypatch, change, writes):

@@ -148,6 +148,7 @@ def test_an_autoscalers_count_survives_the_handover_and_later_writes(fleet):
     assert (live["spec"]["replicas"], live["metadata"]["labels"]["app.kubernetes.io/name"]) == (3, "vllm")
 
 
+@pytest.mark.slow
 def test_a_changed_secret_restarts_the_pods_wherever_it_is_kept(fleet, monkeypatch):
     references = {"OURS": {"env": "OURS"}, "THEIRS": {"kubernetesSecret": {"name": "vault", "key": "k"}}}
     fleet.edit(deployment={"secrets": references})

@@ -120,6 +120,7 @@ def test_a_node_goes_from_one_tp8_replica_to_64_devices_and_back(fleet, small_re
         assert not (fleet.root / "var/lib/gpufleet").exists()
 
 
+@pytest.mark.slow
 def test_a_live_setting_is_undone_where_the_gates_fail_it_and_kept_where_they_pass(fleet):
     fleet.edit(deployment={"rollout": {"gates": QUICK_GATES}})
     fleet.apply()
@@ -174,6 +175,7 @@ def test_partitions_are_tried_on_a_cordoned_node_and_undone_also_after_a_crash(f
         assert fleet.steps(unattended=True) == []
 
 
+@pytest.mark.slow
 def test_a_controller_restarts_only_the_pods_that_it_names_and_quarantines_by_node(fleet):
     fleet.edit(pool={"hostProfile": None}, deployment={"replicas": 2})
     fleet.apply()
@@ -285,6 +287,7 @@ def test_power_counts_the_gpus_that_a_replica_holds(fleet):
     assert driver.power(fleet.status().deployments[0].replicas, 0.5) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_drain_moves_replicas_off_a_dead_node_and_rolls_nothing_out(fleet):
     fleet.edit(pool={"hostProfile": None}, profile={"startTimeout": "20s"})
     fleet.apply()

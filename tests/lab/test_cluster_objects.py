@@ -64,6 +64,7 @@ def test_rendered_objects_serve_in_a_baseline_namespace_and_stay_their_appliers(
     assert len(fleet.plan().blockers) == 3
 
 
+@pytest.mark.slow
 def test_an_image_and_a_model_stay_pinned_until_refresh(fleet, registry, images, hub):
     def running():
         launches = [fleet.engine(pod, "launch") for pod in fleet.pods()]
@@ -91,6 +92,7 @@ def test_an_image_and_a_model_stay_pinned_until_refresh(fleet, registry, images,
     assert fleet.steps() == []
 
 
+@pytest.mark.slow
 def test_two_gpu_types_get_their_own_launch_and_nodes_behind_one_service(fleet, monkeypatch):
     """The second node has no kubelet, so its pod is scheduled and never starts."""
     monkeypatch.setattr("gpufleet.rollout.cluster.pinning._PICKUP_SECONDS", 1)

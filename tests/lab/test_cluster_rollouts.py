@@ -175,6 +175,7 @@ def test_nothing_stops_until_the_image_and_the_weights_are_on_the_node(
     )
 
 
+@pytest.mark.slow
 def test_engines_on_one_node_take_turns_to_load(fleet):
     rollout = {"maxStartingPerHost": 1, "gates": {"answers": False}}
     fleet.edit(profile={"env": {"STANDIN_LOAD_SECONDS": 3}}, deployment={"replicas": 2, "rollout": rollout})

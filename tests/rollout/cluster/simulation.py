@@ -73,7 +73,7 @@ class ScriptedGates:
 class Simulation:
     def __init__(self, monkeypatch, nodes):
         self._items, self._numbers, self._turn = {}, itertools.count(), threading.RLock()
-        self.events, self.fewest_serving = Events(), math.inf
+        self.events, self.fewest_serving, self.hung = Events(), math.inf, set()
         for node in nodes:
             self._put(node)
         login = SimpleNamespace(namespace="llm", source="", configuration=SimpleNamespace(host=""))
@@ -81,7 +81,7 @@ class Simulation:
         monkeypatch.setattr(Client, "_send", lambda _, *request: self._answer(*request))
         for target, value in {
             "targets.cluster.engines.connect": lambda *_: contextlib.nullcontext(Endpoint(url="", model="")),
-            "targets.cluster.engines.examine": lambda *_: Health("ready", "simulated"),
+            "targets.cluster.engines.examine": self._examine,
             "targets.cluster.engines.last_words": lambda *_: [],
             "targets.cluster.errands._FIRST_PAUSE": 0,
             "rollout.cluster.gating.Examination": ScriptedGates,
@@ -117,6 +117,9 @@ class Simulation:
         return [
             pod for pod in self.all("Pod") if _is_ready(pod) and label(pod, names.TRAFFIC) == names.ROUTED
         ]
+
+    def _examine(self, client, pod, *_):
+        return Health("hung" if names.name_of(pod) in self.hung else "ready", "simulated")
 
     def _answer(self, call, query, body, media, seconds):
         with self._turn:

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from msgspec.structs import replace
 
 from gpufleet.plan.cluster import names
 from gpufleet.plan.cluster.names import annotation, label, name_of
@@ -55,6 +56,33 @@ def test_the_next_run_converges_after_a_kill_at_each_write(monkeypatch, change, 
         if outcome:
             break
     assert last_write > 8
+
+
+def test_documents_that_go_back_after_a_kill_get_every_old_pod_back_into_traffic(monkeypatch):
+    for last_write in itertools.count(1):
+        cluster = Simulation(monkeypatch, [node("n1", gpus=2)])
+        cluster.apply(goal())
+        outcome = cluster.apply(goal(with_env(**{VERDICT: "fail"})), last_write)
+        cluster.apply(goal())
+        assert_runs_only_the_last_good(cluster, {"chat-mi300x": 2})
+        if outcome:
+            break
+
+
+def test_a_controller_replaces_only_hung_pods_that_it_names_and_quarantines_by_node(monkeypatch):
+    cluster = Simulation(monkeypatch, [node("n1"), node("n2")])
+    cluster.apply(goal(replicas=3))
+    named, well, unnamed = map(name_of, cluster.all("Pod"))
+    cluster.hung = {named, unnamed}
+    repair = replace(goal(replicas=3, unattended=True), restartable=frozenset([named, well]))
+    assert [step.subject for step in cluster.steps(repair)] == [f"Pod/{named}"]
+    cluster.hung = {unnamed}
+    assert cluster.apply(replace(repair, quarantine=frozenset([unnamed]))).failures == ()
+    assert [pod["spec"]["nodeName"] for pod in cluster.serving()] == ["n1", "n1", "n2"]
+    assert [bool(each["spec"].get("unschedulable")) for each in sorted(cluster.all("Node"), key=name_of)] == [
+        True,
+        False,
+    ]
 
 
 def test_a_first_deployment_converges_after_a_kill_at_each_write(monkeypatch):
