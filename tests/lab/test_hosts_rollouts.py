@@ -9,8 +9,6 @@ from collections import Counter
 from importlib import resources
 from pathlib import Path
 
-import pytest
-
 from tests.documents import deployment, profile
 from tests.lab.host_fleet import assert_nothing_is_left, rack, with_standin
 from tests.running import Operator, eventually, launch_of
@@ -97,7 +95,6 @@ def test_good_and_bad_rollouts_lose_no_request_and_no_user_meets_the_bad_canary(
     assert_nothing_is_left(hosts)
 
 
-@pytest.mark.slow
 def test_the_frontend_role_works_from_a_users_own_playbook(start_hosts, tmp_path):
     hosts = (host,) = with_standin(start_hosts(1))
     host.run(f"systemd-run vllm serve {MODEL} --port 8000")

@@ -69,6 +69,7 @@ def frontend_from_playbook(site: Site, given: Json) -> Json:
     wanted = {"deployment": name, "listen": listen, "port": port, "servers": servers, "intact": True}
     changed = found != wanted if given["state"] == "present" else found["port"] is not None
     if changed and not given["check"] and given["state"] == "present":
+        install_haproxy()
         frontend.route(listen, port, servers, float(given["drainSeconds"]))
     elif changed and not given["check"]:
         frontend.remove(float(given["drainSeconds"]))

@@ -1,10 +1,4 @@
 ---
-- name: Install HAProxy
-  ansible.builtin.package:
-    name: haproxy
-    state: present
-  when: gpufleet_frontend_state == 'present'
-
 - name: Bring the frontend to its state
   ansible.builtin.include_role:
     name: gpufleet_agent
