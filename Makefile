@@ -8,7 +8,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # One download of vLLM then serves the demo and every suite.
 export UV_CACHE_DIR ?= $(HOME)/.cache/uv
 
-.PHONY: demo demo-stop test lint test-real test-lab test-slow benchmarks
+.PHONY: demo demo-stop test lint test-real test-lab test-slow benchmarks cpu-vllm
 
 demo:
 	@echo "The first run downloads about 3.5 GB (vLLM, PyTorch and a 270 MB model) and takes 7 GB of disk."
@@ -33,23 +33,24 @@ lint: .venv/installed-dev
 	$(BIN)/ansible-lint -q --offline --profile production roles
 
 # Real vLLM on this machine's CPU, and the installed wheel.
-test-real: .venv/installed-dev
-	$(BIN)/pytest tests/real -m "not slow" --timeout 1200
+test-real: cpu-vllm
+	$(BIN)/pytest tests/real -m "not slow" --timeout 1200 --durations=10
 
 # As root: sealed systemd hosts and a real cluster.
-test-lab: .venv/installed-dev
-	$(BIN)/python -m tests.real.cpu_vllm
-	$(BIN)/python -m tests.lab
+test-lab: cpu-vllm
+	$(BIN)/python -m tests.lab --durations=25
 
-# As root: Docker, vLLM in a pod, and a stock kernel in qemu.
-test-slow: .venv/installed-dev
-	$(BIN)/python -m tests.real.cpu_vllm
+# As root: the gates on real vLLM, Docker, vLLM in a pod, and a stock kernel in qemu.
+test-slow: cpu-vllm
 	$(BIN)/pytest tests/real -m slow --timeout 1800
 	$(BIN)/python -m tests.lab -m slow
 
 # gpufleet bench beside vLLM's two clients. It takes about 15 minutes, and wants idle cores.
 benchmarks: .venv/installed-dev
 	$(BIN)/python -m benchmarks.clients
+
+cpu-vllm: .venv/installed-dev
+	$(BIN)/python -m tests.real.cpu_vllm
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -61,6 +61,7 @@ def test_a_failing_test_fails_the_run(tmp_path):
 
 
 @pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
+@pytest.mark.slow
 def test_an_interrupted_box_leaves_nothing_behind(tmp_path, send, number):
     note = tmp_path / "scratch"
     box = start_inner_box(
@@ -81,6 +82,7 @@ def test_an_interrupted_box_leaves_nothing_behind(tmp_path, send, number):
     assert not any(traces())
 
 
+@pytest.mark.slow
 def test_hosts_are_separate_machines_and_leave_nothing_behind(tmp_path):
     def traces():
         return (
@@ -106,6 +108,7 @@ def test_hosts_are_separate_machines_and_leave_nothing_behind(tmp_path):
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.slow
 def test_a_pulled_container_is_back_after_a_reboot_and_a_power_cut(start_hosts, registry, images, runtime):
     (host,) = start_hosts(docker=runtime == "docker")
     digest = registry.publish("team/engine:latest", images.standin1)
@@ -137,6 +140,7 @@ def engine_pod(name, image, gpus):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}}
 
 
+@pytest.mark.slow
 def test_pods_get_gpus_and_serve_behind_a_service(cluster, namespace, registry, images):
     cluster.set_node(labels={"amd.com/gpu.device-id": "74a1"}, gpus={"amd.com/gpu": 2})
     digest = registry.publish("team/pulled:1", images.standin2)
@@ -167,6 +171,7 @@ def test_pods_get_gpus_and_serve_behind_a_service(cluster, namespace, registry, 
     assert "amd.com" not in str([node["metadata"]["labels"], node["status"]["allocatable"]])
 
 
+@pytest.mark.slow
 def test_a_service_account_has_only_its_roles_also_after_an_api_outage(cluster, namespace):
     login = f"--kubeconfig={cluster.service_account_kubeconfig('reader', namespace)}"
     cluster.kubectl("create", "-n", namespace, "role", "reader", "--verb=list", "--resource=pods")

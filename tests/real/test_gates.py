@@ -15,6 +15,7 @@ from tests.documents import deployment, document, pool, profile
 from tests.real.cpu_vllm import CACHE, ENV, PROFILE, cpu_vllm
 from tests.running import Operator
 
+pytestmark = pytest.mark.slow
 LOAD = document("LoadTest", "load", inputLen=16, outputLen=16, concurrency=8, numPrompts=8)
 ANSWERS = {
     "longPromptTokens": 600,
@@ -72,20 +73,17 @@ def test_random_weights_are_healthy_and_fast_and_are_rolled_back(gpufleet):
     assert_rejected(gpufleet, {"load-format": "dummy"}, BOTH, "answers", "surprise at a repeated passage")
 
 
-@pytest.mark.slow
 def test_a_rope_theta_divided_by_ten_is_rolled_back(gpufleet):
     theta = json.loads((gpufleet.vllm.model / "config.json").read_text())["rope_theta"]
     args = {"hf-overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": theta / 10}}}
     assert_rejected(gpufleet, args, {"answers": {"longPromptTokens": 600}}, "answers", "drift in generating")
 
 
-@pytest.mark.slow
 def test_one_sequence_at_a_time_is_rolled_back_for_its_speed(gpufleet):
     gates = BOTH | {"answers": False}
     assert_rejected(gpufleet, {"max-num-seqs": 1}, gates, "performance", "tokens/s at concurrency 8")
 
 
-@pytest.mark.slow
 def test_lm_eval_scores_a_local_task(gpufleet, tmp_path, monkeypatch):
     tools = CACHE / "lm-eval"
     if not (tools / "bin/lm_eval").exists():
@@ -125,7 +123,6 @@ def test_lm_eval_scores_a_local_task(gpufleet, tmp_path, monkeypatch):
     assert (check := scored("capitals", 1)).new.endswith("set lmEval.tokenizer"), check
 
 
-@pytest.mark.slow
 def test_another_context_length_passes_both_gates(gpufleet):
     assert gpufleet.attempt({"max-model-len": 1024}, BOTH, 0) == (
         {"answers": "pass", "performance": "pass"},
@@ -133,6 +130,5 @@ def test_another_context_length_passes_both_gates(gpufleet):
     )
 
 
-@pytest.mark.slow
 def test_float32_passes_the_answers_gate(gpufleet):
     assert gpufleet.attempt({"dtype": "float32"}, {"answers": ANSWERS}, 0) == ({"answers": "pass"}, [])
