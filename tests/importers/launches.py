@@ -27,6 +27,8 @@ def meaning(argv):
 
 
 def parsed(word):
+    if word in ("True", "False"):  # vLLM's configs read these as booleans too
+        return word.lower()
     return json.loads(word) if word.startswith("{") else word
 
 

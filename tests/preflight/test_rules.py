@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from gpufleet.hardware.table import all_hardware
+from gpufleet.preflight.checkpoint import Checkpoint
 from gpufleet.preflight.knowledge import rules
 from gpufleet.preflight.run import finding_ids
 from gpufleet.preflight.traits import launch_traits, load_traits
@@ -112,3 +113,21 @@ def test_every_rule_asks_for_things_that_exist_and_every_id_is_documented():
     assert {arch for rule in rules() for arch in rule.when.arch} <= {each.arch for each in all_hardware()}
     manual = (Path(__file__).parents[2] / "docs/preflight.md").read_text()
     assert [name for name in finding_ids() if f"`{name}`" not in manual] == []
+
+
+def test_a_memory_share_written_as_a_percentage_is_an_error():
+    assert faults(args={"gpu-memory-utilization": 90}) == ["error memory-share"]
+    assert faults(args={"gpu-memory-utilization": 1}) == []
+
+
+@pytest.mark.parametrize("name", ["my-flag", "--my-flag", "my_flag", " my-flag"])
+def test_a_flag_is_silenced_by_any_spelling_that_args_take(name):
+    spec = {"args": {"my-flag": 1, "other-flag": 1}, "preflight": {"ignore": [f"flag-unknown:{name}"]}}
+    assert only("flag-unknown", **spec).field == ("args", "other-flag")
+
+
+def test_a_fit_says_what_it_assumed_of_weights_and_context():
+    unread = Checkpoint(config=LLAMA_8B, note="its files cannot be read")
+    reason = only("memory", "h100", unread, args={"max-model-len": "auto"}).reason
+    assert "reckoned from the config (its files cannot be read)" in reason
+    assert "vLLM will choose a context of about 131,072" in reason

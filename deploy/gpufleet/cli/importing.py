@@ -49,11 +49,16 @@ def import_(
 
 def _read(source: str) -> tuple[str, str]:
     """The text, and what to call it in messages."""
+    from gpufleet.spec.problems import DocumentError
     from gpufleet.spec.sources import STDIN, read_text
 
     if re.match(r"https?://", source):
         raise InputError("import downloads nothing; use: curl -sL URL | gpufleet import -")
-    if re.search(r"\s", source) and "vllm" in source and not os.path.exists(source):  # noqa: PTH110 (never raises)
+    # No command is taken for a file's name, which an error would repeat with its secrets.
+    if re.search(r"vllm\s|\s-|\n|=.*\s", source) and not os.path.exists(source):  # noqa: PTH110 (never raises)
         return source.encode(errors="replace").decode(), "<command>"
     name = STDIN if source == "-" else source
-    return read_text(name), name
+    try:
+        return read_text(name), name
+    except DocumentError as error:
+        raise InputError(str(error.problems[0])) from None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from gpufleet.engine.catalogue import nearest_catalogues
 from gpufleet.importers.draft import Draft
 from gpufleet.importers.secrets import SECRET_FLAGS
 from gpufleet.spec.flags import flag_name
@@ -54,8 +55,8 @@ def args_of(flags: Iterable[Flag], draft: Draft) -> dict[str, Any]:
     for count, (name, written) in enumerate(flags):
         if max(count, len(written)) >= MAX_SETTINGS:
             raise draft.error(f"a command has more than {MAX_SETTINGS} flags, or values of one flag")
-        values = [value for value in written if value != UNKNOWN]
-        if name not in SECRET_FLAGS and ((written and not values) or UNKNOWN in "".join(values)):
+        values = _as_many_as_taken(name, [value for value in written if value != UNKNOWN], draft)
+        if name not in SECRET_FLAGS and (set(written) == {UNKNOWN} or UNKNOWN in "".join(values)):
             draft.note(f"--{name} is left out: the text does not give its value")
         elif not values:
             args[name.removeprefix("no-")] = not name.startswith("no-")
@@ -71,6 +72,22 @@ def args_of(flags: Iterable[Flag], draft: Draft) -> dict[str, Any]:
     for name in sorted({name.partition(".")[0] for name in args if "." in name} & args.keys()):
         draft.note(f"--{name} is given both whole and by dotted keys, and vLLM keeps only the dotted ones")
     return args
+
+
+def _as_many_as_taken(name: str, values: list[str], draft: Draft) -> list[str]:
+    """Drops the rest of a sentence, and splits numbers that a shell would have. The newest vLLM decides."""
+    entry = nearest_catalogues(None)[0].flags.get(name) if values and "." not in name else None
+    if entry is None or name == "middleware":
+        return values
+    if entry.takes == "one" and len(values) > 1:
+        draft.note(f"--{name} takes one value, so the {len(values) - 1} word(s) after that are left out")
+        return values[:1]
+    if entry.takes == "nothing" and re.fullmatch(r"(?!true$|false$|yes$|no$)[a-z]+", values[0]):
+        draft.note(f"--{name} takes no value, so the {len(values)} word(s) after it are left out")
+        return []
+    if entry.takes == "several" and re.fullmatch(r"[0-9]+( +[0-9]+)+", values[0]):
+        return [*values[0].split(), *values[1:]]
+    return values
 
 
 def typed_value(text: str, *, dotted: bool = False) -> Any:

@@ -22,6 +22,8 @@ _RECIPE_CHOICES = ("variants", "strategy", "features")
 # With one of these the text is meant as YAML, and a command inside it must not hide a syntax error.
 _MEANT_AS_YAML = re.compile(r"^(variants:|meta:|compatible_strategies:|- benchmark:| +model-prefix:)", re.M)
 _STARTS_AS_YAML = re.compile(r"(?:(?:#.*|---|[ \t]*)\n)*+(- )?[a-z][\w-]*:\s")
+_MENTION = re.compile(r'vllm(?:",\s?"| )serve(?:",\s?"| )(?:--|[\w.-]*+/)')
+_PASTE = "paste the command by itself, as `NAME=value vllm serve MODEL --flag ...`"
 _KNOWN = "vllm-project/recipes, ROCm MAD and InferenceX files, vLLM's --config YAML, and pasted commands"
 
 
@@ -65,6 +67,9 @@ def import_text(text: str, source: str, choices: Choices) -> Draft:
     except NoCommandError:
         if syntax_error and _STARTS_AS_YAML.match(text):
             raise syntax_error from None
+        if mention := _MENTION.search(text):
+            line = text.count("\n", 0, mention.start()) + 1
+            raise draft.error(f"mentions `vllm serve`, but not as a shell command; {_PASTE}", line) from None
         raise draft.error(
             f"found no `vllm serve` command and no known format. gpufleet imports {_KNOWN}"
         ) from None
@@ -92,8 +97,10 @@ def _format_of(data: Any, draft: Draft) -> _Format | None:
         return _RECIPE
     if any(isinstance(each, dict) and each.keys() & {"model-prefix", "scenarios"} for each in data.values()):
         return _INFERENCEX
+    if str(data.get("apiVersion")).startswith("gpufleet/"):
+        raise draft.error("is a gpufleet document already; check it with `gpufleet validate`")
     if data.keys() & {"apiVersion", "services"}:
-        _unknown(draft)
+        raise draft.error(f"is not in a format that gpufleet imports: from Compose or Kubernetes, {_PASTE}")
     return _CONFIG if is_config(data) and not LAUNCH.search(str(data)) else None
 
 

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpufleet.engine.catalogue import nearest_catalogues
 from gpufleet.engine.command import as_text
+from gpufleet.engine.version import parse_version
 from gpufleet.importers.argv import MAX_SETTINGS, UNKNOWN, Flag, args_of, split_flags, typed_value
 from gpufleet.importers.draft import Draft, Spec, model_stem, present
-from gpufleet.importers.secrets import SECRET_FLAGS, holds_secret, secret_variable
+from gpufleet.importers.secrets import SECRET_FLAGS, holds_secret, names_secret, secret_variable
 from gpufleet.model.errors import InputError
 from gpufleet.spec.flags import GPU_MASKS
 from gpufleet.spec.writer import Inline
@@ -67,6 +69,9 @@ def server_of(words: Sequence[str], env: Mapping[str, str], draft: Draft, model:
     _require_plain_server(server.args, draft)
     _sort_flags(server, secrets, draft)
     _sort_variables(server, env, secrets, draft)
+    for name, value in ({f"--{flag}": each for flag, each in server.args.items()} | server.env).items():
+        if isinstance(value, str) and value.startswith("~/"):
+            draft.note(f"{name} starts with ~, which no shell will expand: write the absolute path")
     return server
 
 
@@ -111,6 +116,21 @@ def note_deployment_part(server: Server, draft: Draft) -> None:
     ]
     for part in parts:
         draft.note(f"{part} is left out: it belongs in a ModelDeployment")
+
+
+def follow_image(server: Server) -> None:
+    """Before `optimization-level` was a flag, -O3 set a key of the compilation config."""
+    tag = re.search(r"vllm/vllm-openai[\w-]*:(v[0-9.]+)", server.image or "")
+    if not tag or "optimization-level" not in server.args:
+        return
+    flags, args = nearest_catalogues(parse_version(tag[1]))[-1].flags, server.args
+    if "optimization-level" not in flags:
+        key = "mode" if "compilation-config.mode" in flags else "level"
+        level, whole = args.pop("optimization-level"), args.get("compilation-config", {})
+        if isinstance(whole, dict) and not any(name.startswith("compilation-config.") for name in args):
+            args["compilation-config"] = {key: level} | whole
+        else:
+            args[f"compilation-config.{key}"] = level
 
 
 def _local_pool(server: Server, profile: str, draft: Draft) -> str:
@@ -161,7 +181,7 @@ def _sort_flags(server: Server, secrets: list[str], draft: Draft) -> None:
     if args.pop("uds", None):
         draft.note("--uds is left out: gpufleet serves on a TCP port")
     for name, value in list(args.items()):
-        if holds_secret(as_text(value), secrets):
+        if holds_secret(as_text(value), secrets) or (names_secret(name) and not isinstance(value, bool)):
             draft.note(f"--{name} is left out: its value holds a secret")
             del args[name]
         elif isinstance(value, str) and re.fullmatch(r"[^/\s]\S{0,200}\.(jinja2?|py|json)", value):

@@ -41,13 +41,22 @@ def shaped(data: Any, shape: type[T], draft: Draft, what: str) -> T:
 
 
 def as_pyyaml_reads(values: Map) -> dict[str, Any]:
-    """MAD and vLLM read YAML 1.1, where a bare yes, no, on or off is a boolean."""
-    return {key: _YAML_1_1_WORDS.get(values.spellings.get(key, "").lower(), values[key]) for key in values}
+    """MAD and vLLM read YAML 1.1, where a bare yes, no, on or off is a boolean, and 12e3456 is text."""
+    return {key: _as_yaml_1_1(values[key], values.spellings.get(key, "")) for key in values}
+
+
+def _as_yaml_1_1(value: Any, spelling: str) -> Any:
+    if re.fullmatch(r"0[0-9]+|[0-9]+[eE][0-9]+", spelling):  # the start of a commit, not a number
+        return spelling
+    return _YAML_1_1_WORDS.get(spelling.lower(), value)
 
 
 def _without_nulls(data: Any) -> Any:
     if isinstance(data, dict):
-        return {key: _without_nulls(value) for key, value in data.items() if value is not None}
+        kept = {key: _without_nulls(value) for key, value in data.items() if value is not None}
+        spellings = data.spellings if isinstance(data, Map) else {}
+        # Version 0.10 is not the number 0.1.
+        return kept | {key: spellings[key] for key in kept if key.endswith("_version") and key in spellings}
     if isinstance(data, list):
         return [_without_nulls(item) for item in data if item is not None]
     return data

@@ -131,10 +131,14 @@ def _reason(case: Case, fit: Fit, space: Space) -> str:
             f"of {_gib(space.budget)} usable on each {_gib(case.hardware.vram_bytes)} device"
         )
         sums += f", with the cache fixed at {_gib(space.cache)}" if space.cache else ""
+    assert isinstance(case.model, Checkpoint)
+    if fit.weights_bytes and not case.model.weights and case.model.note:
+        sums += f"; the weights are reckoned from the config ({case.model.note})"
     if fit.verdict == "fits":
-        return f"fits: {sums}" + (
-            f"; the cache holds {fit.kv_cache_tokens:,} tokens" if fit.kv_cache_tokens else ""
-        )
+        sums += f"; the cache holds {fit.kv_cache_tokens:,} tokens" if fit.kv_cache_tokens else ""
+        if fit.context is None and fit.longest_context:
+            sums += f"; vLLM will choose a context of about {fit.longest_context:,}"
+        return f"fits: {sums}"
     return f"{heading[fit.verdict]}: {sums}" + "".join(f"; {doubt}" for doubt in _doubts(case, fit))
 
 

@@ -100,6 +100,13 @@
   reason: vLLM refuses --enable-auto-tool-choice without --tool-call-parser
   fix: set tool-call-parser to the one for this model
   source: validate_parsed_serve_args in vLLM's cli_args.py
+- id: memory-share
+  severity: error
+  when: {traits: [share-above-one]}
+  field: [args, gpu-memory-utilization]
+  reason: gpu-memory-utilization is a share of the device, and vLLM refuses one above 1
+  fix: write 0.9 for 90%
+  source: CacheConfig in vllm/config/cache.py
 - id: context-too-long
   when: {traits: [beyond-context]}
   field: [args, max-model-len]

@@ -11,6 +11,7 @@ from gpufleet.preflight.knowledge import rules
 from gpufleet.preflight.memory import check_memory
 from gpufleet.preflight.rules import check_rules
 from gpufleet.preflight.versions import check_flags
+from gpufleet.spec.flags import flag_name
 from gpufleet.spec.objects import ModelProfile
 from gpufleet.spec.problems import suggest
 
@@ -50,8 +51,11 @@ def _is_about_names(finding: Finding) -> bool:
 
 def _is_silenced(finding: Finding, profile: ModelProfile) -> bool:
     """By its id, or by `id:name` for one flag, key or variable."""
-    spellings = {finding.id, *(f"{finding.id}:{part}" for part in finding.field[1:])}
-    return not spellings.isdisjoint(profile.preflight.ignore)
+    names = {flag_name(str(part)) for part in finding.field[1:]}
+    entries = (each.partition(":") for each in profile.preflight.ignore)
+    return any(
+        id == finding.id and (not colon or flag_name(name.strip()) in names) for id, colon, name in entries
+    )
 
 
 def _strange_ids(profile: ModelProfile) -> Iterator[Finding]:

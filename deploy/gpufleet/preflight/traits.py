@@ -7,7 +7,7 @@ from typing import Any
 from gpufleet.engine.command import as_text
 from gpufleet.preflight.case import Case
 from gpufleet.preflight.shape import count, quantization, text_config
-from gpufleet.preflight.values import is_on, json_flag, size_of
+from gpufleet.preflight.values import is_on, json_flag, number_in, size_of
 from gpufleet.spec.loadtest import LoadTest
 
 _ASYNC_BY_DEFAULT = (0, 14, 0)
@@ -46,6 +46,7 @@ def launch_traits(case: Case) -> dict[str, bool]:
         "async-scheduling": args.get("async-scheduling", is_async) is True,
         "tools-without-parser": args.get("enable-auto-tool-choice") is True
         and "tool-call-parser" not in args,
+        "share-above-one": (number_in(args.get("gpu-memory-utilization")) or 0) > 1,
         "beyond-context": _is_beyond_context(case),
         **_formats(case),
     }

@@ -37,7 +37,7 @@ _PLAIN_WRAPPERS = (
     "uvx",
     "conda",
 )
-_OTHER_WRAPPERS = ("numactl", "taskset", "srun", "nsys", "rocprof", "rocprofv3")
+_OTHER_WRAPPERS = ("numactl", "taskset", "srun", "nsys", "rocprof", "rocprofv3", "apptainer", "singularity")
 _PROGRAM = re.compile(rf"vllm|python[\d.]*|{'|'.join((*_RUNTIMES, *_SHELLS))}")
 _SERVER_MODULES = ("vllm.entrypoints.openai.api_server", "vllm.entrypoints.api_server")
 # What a page does besides, and a user may have to do too.
@@ -55,6 +55,7 @@ class _Reader:
     draft: Draft
     parser: Parser
     servers: list[Server] = field(default_factory=list)
+    places: list[str] = field(default_factory=list)  # where each server was found
     tests: list[Spec] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     entered: Container | None = None  # one that was started without a server: later commands run in it
@@ -72,6 +73,8 @@ class _Reader:
         self.files |= shell.files
         for command in commands:
             self.read(command, box, depth)
+        if unexported := shell.unexported_settings():
+            self.draft.note(f"{', '.join(unexported)}: left out, because without `export` no server sees it")
         if shell.variables.unset:
             self.draft.note(f"used but never set: {', '.join('$' + name for name in shell.variables.unset)}")
 
@@ -147,6 +150,17 @@ class _Reader:
             box.equip(server, self.draft)
         if server not in self.servers:
             self.servers.append(server)
+            self.places.append(where.source)
+
+    def drop_invalid(self) -> None:
+        """One server that gives no valid profile must not cost the others."""
+        for server, place in list(zip(self.servers, self.places, strict=True)):
+            try:
+                add_server(server, trial := Draft(place))
+                trial.text()
+            except InputError as refusal:
+                self.servers.remove(server)
+                self.refusals.append(refusal)
 
     def _with_config(self, words: list[str], draft: Draft) -> list[str]:
         """Puts in the flags of a --config file that the text itself writes. The command's own win."""
@@ -191,6 +205,8 @@ def import_pasted(text: str, draft: Draft) -> None:
         reader = _read(text, draft, inline=True)
     if not reader.servers and not reader.refusals and reader.doubtful:
         reader.add(reader.doubtful[0], None)
+    if len(reader.servers) > 1:
+        reader.drop_invalid()
     if reader.refusals and not reader.servers:
         raise reader.refusals[0]
     for refusal in reader.refusals:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from gpufleet.importers.argv import UNKNOWN
 from gpufleet.importers.draft import Draft, Spec, present
 from gpufleet.importers.secrets import holds_secret
-from gpufleet.importers.server import Server
+from gpufleet.importers.server import Server, follow_image
 from gpufleet.spec.writer import Inline
 
 _SWITCHES = {
@@ -37,6 +37,7 @@ class Container:
             draft.note("the image is left out: the text does not give it")
         else:
             server.image = self.image
+            follow_image(server)
         inside, others = str(server.port or 8000), []
         for option, value in self.options:
             if option in ("--volume", "--mount"):

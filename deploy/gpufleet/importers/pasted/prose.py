@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from html.parser import HTMLParser
 
 from gpufleet.importers.draft import Draft
+from gpufleet.importers.pasted.repairs import new_side, with_backslash, with_json_quoted
 from gpufleet.importers.pasted.syntax import MAX_STATEMENT_BYTES, Parser, Statement, mark_placeholders
 from gpufleet.model.errors import InputError
 
@@ -15,6 +16,7 @@ MAX_STATEMENT_LINES = 400
 _PROGRAMS = (
     r"export|unset|declare|local|readonly|set|:|\[\[?|cd|source|\.|cat|echo|eval|sudo|nohup|env|exec|time(out)?"
     r"|numactl|taskset|setsid|stdbuf|srun|nsys|rocprof(v3)?|uvx?|conda|(ba|z)?sh|python[\d.]*|vllm|docker|podman|nerdctl"
+    r"|apptainer|singularity"
     r"|pip3?|git|apt(-get)?|hf|huggingface-cli|lm[_-]eval|sysctl|rocm-smi|amd-smi|nvidia-smi|ray"
 )
 _ASSIGNMENT = r"[A-Za-z_]\w*\+?="
@@ -41,9 +43,10 @@ class Page:
         if re.search(r"<(html|body|pre|code)[\s>]", text, re.I) and "```" not in text:
             text = _text_of_html(text, draft)
         text = _LONG_DASH.sub("--", text.translate(_TYPOGRAPHY))
-        self._lines = [line if line.count("```") != 1 else _without_fence(line) for line in text.split("\n")]
-        if len(self._lines) > MAX_LINES:
+        if text.count("\n") >= MAX_LINES:
             raise draft.error(f"has more than {MAX_LINES} lines; paste only the commands")
+        lines = map(with_backslash, new_side(text.split("\n")))
+        self._lines = [line if line.count("```") != 1 else _without_fence(line) for line in lines]
         self._parser, self._draft = parser, draft
         self.refusals: list[InputError] = []
 
@@ -55,6 +58,7 @@ class Page:
             line = self._lines[index]
             if statement:
                 yield statement
+                self._note_stranded_flag(index, end)
             elif inline:
                 spans = (span.strip().removeprefix("$ ") for span in re.findall(r"`([^`]+)`", line))
                 parsed = (
@@ -63,7 +67,16 @@ class Page:
                 yield from filter(None, parsed)
             elif re.search(r"vllm serve \S+/\S+ +-", line[:1000]) and not line.lstrip().startswith("#"):
                 self._draft.note(f"line {index + 1} mentions `vllm serve`, but was not read as a command")
+            elif exported := re.search(r"`export ([A-Z_][A-Z0-9_]*)=", line[:1000]):
+                self._draft.note(f"line {index + 1} sets {exported[1]} within a sentence, and is left out")
             index = end
+
+    def _note_stranded_flag(self, start: int, end: int) -> None:
+        after = next((at for at, line in enumerate(self._lines[end : end + 3], end) if line.strip()), None)
+        if after and _FLAG_LINE.match(self._lines[after]) and LAUNCH.search(" ".join(self._lines[start:end])):
+            self._draft.note(
+                f"the flags from line {after + 1} on are left out: a blank line ends the command"
+            )
 
     def _statement_at(self, index: int) -> tuple[Statement | None, int]:
         """The statement that starts on a line, if any, and the index to go on from."""
@@ -76,6 +89,9 @@ class Page:
             return None, index + 1
         text, end = self._continued(first, index + 1, prompted)
         launches = bool(LAUNCH.search(text))
+        if launches and " -" in text and len(text) <= MAX_STATEMENT_BYTES:
+            # A command that is part of a sentence takes its full stop along.
+            text = re.sub(r"(?<=\w)\.$", "", with_json_quoted(text))
         while not (statement := self._parser.parse(mark_placeholders(text), index + 1)):
             if _CONTRACTION.search(first) or not (launches or _MAY_SPAN_LINES.search(first[:400])):
                 return None, index + 1
@@ -104,6 +120,8 @@ class Page:
             after_gap = any(not self._lines[each].strip() for each in range(index, ahead))
             if continues and after_gap and not (_FLAG_LINE.match(line) or _START.match(line.strip()[:400])):
                 break
+            if continues and _starts_another(parts, line):
+                break
             if not continues:
                 if not (_FLAG_LINE.match(line) and LAUNCH.search(" ".join(parts[:50]))):
                     break
@@ -115,6 +133,15 @@ class Page:
 
     def _line(self, index: int, prompted: bool) -> str:
         return re.sub(r"^\s*(> ?)+", "", self._lines[index]) if prompted else self._lines[index]
+
+
+def _starts_another(parts: list[str], line: str) -> bool:
+    """Whether a backslash was left after a command's last flag, and the next command follows."""
+    if not re.match(r"\s*(\$ )?(vllm (serve|bench)|python[\d.]* |curl |lm[_-]eval )", line):
+        return False
+    before = " ".join(parts).rstrip()
+    is_open = before.endswith(("&", ";", "|")) or before.count('"') % 2 or before.count("'") % 2
+    return not is_open and bool(re.search(r"\bvllm\s+(serve|bench)\b|api_server", before))
 
 
 def _without_fence(line: str) -> str:

@@ -14,6 +14,7 @@ from gpufleet.importers.pasted.syntax import Statement, text_of, unmarked
 from gpufleet.importers.pasted.words import Variables
 
 _MAX_STEPS = 20_000
+_SETTING = re.compile(r"(VLLM|[NR]CCL|HSA|HIP|ROCR|CUDA|AITER|(PY)?TORCH|TRITON|HF|OMP|SAFETENSORS)_")
 _SEQUENCES = ("program", "pipeline", "subshell", "compound_statement", "do_group", "variable_assignments")
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     **{"=": operator.eq, "==": operator.eq, "!=": operator.ne},
@@ -45,6 +46,12 @@ class Shell:
             except RecursionError:
                 raise self._draft.error("the command is nested too deeply", self._line) from None
         return self.commands
+
+    def unexported_settings(self) -> list[str]:
+        """Variables that are meant for the server, but were set in the shell only and never used."""
+        passed = {name for command in self.commands for name in command.env}
+        reached = {*self._exported, *self.variables.used, *passed}
+        return [name for name in self.variables.values if _SETTING.match(name) and name not in reached]
 
     def _run(self, node: Node) -> bool | None:
         """Whether it succeeds. None if only running it would tell."""

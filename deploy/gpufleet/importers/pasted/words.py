@@ -33,6 +33,7 @@ class Variables:
     def __init__(self, draft: Draft) -> None:
         self.values: dict[str, list[str]] = {}  # a plain variable is an array of one
         self.unset: dict[str, None] = {}  # those that were used and never given
+        self.used: set[str] = set()
         self._draft = draft
         self._expanded = 0
 
@@ -101,6 +102,7 @@ class Variables:
         if not target:
             return UNKNOWN
         name, items = target[1], self.values.get(target[1])
+        self.used.add(name)
         if items is None:
             value = None
         elif target[2] in ("@", "*"):
