@@ -82,7 +82,7 @@ def _pinned(goal: Goal, wanted: Wanted, stored: DeploymentRecord, steered: Steer
         target = rollback_target(name, stored, goal.rollback)
         sources = {
             wanted.revision_digest,
-            stored.latest and stored.latest.source,
+            stored.latest.source if stored.latest else None,
             *(pin.sources if pin else ()),
         }
         pin = Pin(revision=target.revision, sources=tuple(sorted(filter(None, sources))))
