@@ -22,8 +22,9 @@ demo:
 demo-stop: .venv/installed
 	$(BIN)/gpufleet destroy --yes $(QUICKSTART)
 
+# Four workers even on two cores, because many tests wait for a process.
 test: lint
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n 4 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

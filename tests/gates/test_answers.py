@@ -15,9 +15,9 @@ def failed(result):
     return [check.name for check in result.checks if check.verdict == "fail"]
 
 
-def test_an_equal_revision_passes_every_check_through_the_noise_of_batching(examination, pair):
+def test_an_equal_revision_passes_every_check_through_noise_above_the_tolerance(examination, pair):
     for engine in pair:
-        engine.fault(logprob_noise=0.3, itl_ms=0.01)
+        engine.fault(logprob_noise=0.3)
     result = judged(examination, *pair)
     assert (result.verdict, len(result.checks), result.notes) == ("pass", 6, ())
 

@@ -37,7 +37,7 @@ DEFAULTS = {
     "fault_every": 1,  # stream_fault and garble_prompts_over hit one request in this many
     "nonsense": False,  # healthy, fast and wrong, as with random weights
     "logprob_drift": 0.0,  # a bias of up to this much on each log-probability, as from a wrong setting
-    "logprob_noise": 0.0,  # the deviation of each log-probability while other requests run
+    "logprob_noise": 0.0,  # the deviation of each log-probability from one request to the next
     "garble_prompts_over": 0,  # replies to prompts of more tokens than this are noise
     "garble_outputs_after": 0,  # and so is each token after this many
 }
@@ -116,7 +116,9 @@ class Language:
             words[0] = self.followers.get(self.last, words[0])
         top = {}
         for rank, word in enumerate(words):
-            error = self.settings["logprob_drift"] * dice.random() + abs(random.gauss(0, self.noise))
+            error = self.settings["logprob_drift"] * dice.random() + abs(
+                self.noise.gauss(0, self.settings["logprob_noise"])
+            )
             top[word] = -0.3 - 1.2 * rank - error
         return top
 
@@ -371,8 +373,7 @@ class Engine:
     async def scored_reply(self, request, steps, usage, is_hit):
         if request["logprobs"] > self.flags.max_logprobs:
             raise RefusedError(400, f"Requested sample logprobs of {request['logprobs']}, which is too many")
-        busy = self.counts["num_requests_running"] > 1
-        model, rows = Language(self.settings, self.settings["logprob_noise"] * busy), []
+        model, rows = Language(self.settings, random.Random(self.counts["requests"])), []
         for word in request["prompt"].split():
             rows += [(word, model.top() if rows else None)] if request.get("echo") else []
             model.read(word)
