@@ -325,6 +325,7 @@ def test_a_lone_replica_does_not_block_a_drain_and_someone_elses_cordon_stays(fl
     assert (is_cordoned(fleet), fleet.status().drained) == (True, {})
 
 
+@pytest.mark.slow
 def test_the_privileged_pods_command_reads_a_systemd_host(start_hosts):
     """The lab runs no privileged pod, so its command and environment are tried on a sealed host."""
     (host,) = start_hosts(1)

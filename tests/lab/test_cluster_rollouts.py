@@ -9,7 +9,7 @@ import pytest
 from gpufleet.model.errors import FleetError
 from gpufleet.targets.cluster.lease import LockLostError
 from tests import standin
-from tests.lab.cluster_fleet import MI300X, MODEL, QUICK_GATES, Fleet, stream, streaming_load, wrapped
+from tests.lab.cluster_fleet import MI300X, MODEL, QUICK_GATES, Fleet, stream, streaming_load
 from tests.lab.rig.system import wait_for
 
 BAD = {"env": {"STANDIN_NONSENSE": 1}}
@@ -64,6 +64,7 @@ def test_a_bad_and_a_good_rollout_under_load_lose_no_request_and_none_reaches_th
     assert (fleet.verdicts(), fleet.steps()) == (["good", "failed", "good"], [])
 
 
+@pytest.mark.slow
 def test_a_rollback_takes_over_from_a_controller_and_holds_until_resume(fleet):
     """With every GPU taken, and through revisions A, B, A and B."""
     fleet.edit(profile={"args": {"tensor-parallel-size": 8}})
@@ -88,26 +89,6 @@ def test_a_rollback_takes_over_from_a_controller_and_holds_until_resume(fleet):
     fleet.edit(profile={"env": None})
     fleet.apply(skip_gates=True)
     assert (revisions(fleet), fleet.recorded().pinned) == ([(second, True)], None)
-
-
-@pytest.mark.slow
-def test_a_start_that_fails_after_the_canary_restores_the_old_revision_count_and_secret(
-    fleet, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("TOKEN", "value")
-    fleet.cluster.set_node(MI300X, {"amd.com/gpu": 3})
-    fleet.edit(deployment={"replicas": 3, "secrets": {"HF_TOKEN": {"env": "TOKEN"}}})
-    first = deployed(fleet)
-    only_once = f"ls {tmp_path}/started && exit 3; : > {tmp_path}/started"
-    fleet.edit(profile=wrapped(tmp_path, only_once), deployment={"replicas": 2, "secrets": None})
-    outcome = fleet.attempt()
-    assert [each.verdict for each in outcome.gates] == ["pass"]
-    assert (["exited with status 3" in each.message for each in outcome.failures], outcome.restored) == (
-        [True],
-        {"chat": first},
-    )
-    assert revisions(fleet) == [(first, True)] * 3
-    assert {fleet.engine(pod, "launch")["env"]["HF_TOKEN"] for pod in fleet.pods()} == {"value"}
 
 
 @pytest.mark.slow

@@ -5,8 +5,10 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
+from gpufleet.model.errors import FleetError
 from gpufleet.plan.cluster import names
 from gpufleet.plan.cluster.names import annotation, label, name_of
+from gpufleet.targets.cluster.lease import LockLostError
 from tests.plan.cluster import world
 from tests.plan.cluster.world import node, wanted
 from tests.rollout.cluster.simulation import DIES, VERDICT, Simulation
@@ -136,6 +138,27 @@ def test_no_gpu_type_is_replaced_unless_the_canaries_of_all_pass(monkeypatch):
     ]
     assert list(map(name_of, cluster.all("Pod"))) == list(map(name_of, old))
     assert_runs_only_the_last_good(cluster, {"chat-mi300x": 1, "chat-mi355x": 1})
+
+
+def test_a_rollback_takes_the_lock_from_a_controller_and_pins_its_revision(monkeypatch):
+    def roll_back(text):
+        if " is ready on " in text:
+            cluster.events.react = lambda _: None
+            with pytest.raises(FleetError, match="is locked by"):
+                cluster.apply(goal(NEW_IMAGE))
+            assert cluster.apply(replace(goal(NEW_IMAGE), rollback="")).gates == ()
+
+    monkeypatch.setattr("gpufleet.targets.cluster.lease._LAST_WRITE_SECONDS", 0)
+    cluster = Simulation(monkeypatch, [node("n1", gpus=2)])
+    cluster.apply(goal())
+    cluster.events.react = roll_back
+    with pytest.raises(LockLostError):
+        cluster.apply(goal(NEW_IMAGE, unattended=True))
+    assert_runs_only_the_last_good(cluster, {"chat-mi300x": 2})
+    record = cluster.record(goal())
+    assert record.pinned.revision == record.last_good.revision == record.history[0].revision
+    assert cluster.steps(goal(NEW_IMAGE, unattended=True)) == ()
+    assert "gate" in [step.action for step in cluster.steps(replace(goal(NEW_IMAGE), resume=True))]
 
 
 def test_ctrl_c_gives_the_canarys_gpus_back(monkeypatch):
