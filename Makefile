@@ -24,7 +24,7 @@ demo-stop: .venv/installed
 
 # Four workers even on two cores, because many tests wait for a process.
 test: lint
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal -m "not long"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -33,8 +33,9 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/ansible-lint -q --offline --profile production roles
 
-# Real vLLM on this machine's CPU, and the installed wheel.
+# Real vLLM on this machine's CPU, the installed wheel, and the longest tests with a stand-in.
 test-real: cpu-vllm
+	$(BIN)/pytest -m long
 	$(BIN)/pytest tests/real -m "not slow" --timeout 1200 --durations=10
 
 # As root: sealed systemd hosts and a real cluster.

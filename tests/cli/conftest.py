@@ -27,7 +27,7 @@ class DirectTransport:
     def withhold(self, variables):
         pass
 
-    def ask_all(self, request):
+    def ask_all(self, request, without=()):
         return self.ask({LOCAL_HOST: request}, {})
 
     def ask(self, requests, secrets):

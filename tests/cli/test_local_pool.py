@@ -144,6 +144,7 @@ def test_an_open_stream_finishes_before_the_replica_stops(gpufleet, version):
         assert stream.read().strip().endswith(b"[DONE]")
 
 
+@pytest.mark.long
 def test_an_engine_that_ignores_sigterm_is_ended_after_the_drain_timeout(gpufleet):
     gpufleet.apply(
         *gpufleet.fleet(

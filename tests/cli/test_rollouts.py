@@ -61,6 +61,7 @@ def test_too_few_repeats_exit_4_and_rollback_pins_until_resume(gpufleet):
 
 
 @pytest.mark.parametrize("setting", [{"powerCapWatts": 400}, {"computePartition": "dpx"}], ids=str)
+@pytest.mark.long
 def test_host_settings_that_spoil_the_answers_are_undone_on_their_host(gpufleet, gpu, monkeypatch, setting):
     def tuned(**settings):
         model, rack, chat = gpufleet.fleet(hardware=None)

@@ -3,11 +3,14 @@
 import os
 import sys
 
+import pytest
+
 from gpufleet.spec.objects import Pool, SshHosts
 from gpufleet.targets.hosts import ansible
 from gpufleet.targets.hosts.pool import HostPool
 
 
+@pytest.mark.long
 def test_it_counts_as_unreachable_and_the_others_are_still_seen(tmp_path, monkeypatch):
     wedged = tmp_path / "stuck/proc/sys/kernel/random/boot_id"
     wedged.parent.mkdir(parents=True)
@@ -21,7 +24,9 @@ def test_it_counts_as_unreachable_and_the_others_are_still_seen(tmp_path, monkey
     monkeypatch.setattr(ansible, "_LOOK_SECONDS", 8)
     pool = Pool(name="rack", ssh=SshHosts(inventory=str(inventory), become=False))
     try:
-        replies = HostPool(pool, ansible.AnsibleTransport(pool)).ask_all({"op": "facts"})
+        hosts = HostPool(pool, ansible.AnsibleTransport(pool))
+        replies = hosts.ask_all({"op": "facts"})
+        assert list(hosts.ask_all({"op": "facts"}, without=["stuck"])) == ["fine"]
     finally:
         wedged.unlink()
         os.close(writer)

@@ -4,6 +4,8 @@ import json
 import shlex
 from pathlib import Path
 
+import pytest
+
 from gpufleet.host.replicas.lifecycle import stop_replicas
 from gpufleet.host.site import Site
 from tests import fake_amdgpu, standin
@@ -27,6 +29,7 @@ def freeze(replica):
     standin.call(f"{replica['url']}/standin/fault", {"hang": True})
 
 
+@pytest.mark.long
 def test_it_deploys_load_tests_repairs_and_never_prunes(gpufleet, monkeypatch):
     monkeypatch.setenv("KEY", "marker-5f2e")
     model, pool, chat = gpufleet.fleet(replicas=2, secrets={"VLLM_API_KEY": {"env": "KEY"}})
@@ -88,6 +91,7 @@ def test_observing_reports_drift_and_hangs_and_changes_nothing(gpufleet):
     assert (launch_of(replica)["pid"], standin.is_listening(gpufleet.port + 1)) == (pid, False)
 
 
+@pytest.mark.long
 def test_sigterm_in_a_rollout_gives_the_lock_back(gpufleet):
     gpufleet.write(*gpufleet.fleet(env={"STANDIN_LOAD_SECONDS": 600}))
     with running_controller(gpufleet.file, *QUICK, root="/") as controller:
@@ -98,6 +102,7 @@ def test_sigterm_in_a_rollout_gives_the_lock_back(gpufleet):
     assert not [path for path in gpufleet.files() if path.name == "lock.json"]
 
 
+@pytest.mark.long
 def test_a_wedged_gpu_leaves_placement_and_its_whole_hive_is_named(gpufleet, tmp_path, monkeypatch):
     root = fake_amdgpu.dump(fake_amdgpu.mi300x(), tmp_path / "root")
     monkeypatch.setattr(DirectTransport, "root", str(root))

@@ -98,8 +98,8 @@ class Rack:
     def withhold(self, variables):
         pass
 
-    def ask_all(self, request):
-        return self.ask(dict.fromkeys(self.hosts.keys() - {"lb"}, request), {})
+    def ask_all(self, request, without=()):
+        return self.ask(dict.fromkeys(self.hosts.keys() - {"lb", *without}, request), {})
 
     def ask(self, requests, secrets):
         return {

@@ -253,6 +253,15 @@ def test_a_controller_restarts_only_what_it_chose_and_can_take_gpus_out(rack, mo
     assert rack.running() == all_at("A")
 
 
+def test_a_repair_does_not_wait_for_a_host_that_is_known_to_be_away(rack):
+    documents = without_frontend(fleet("A"))
+    rack.apply(documents)
+    rack.hosts["n1"].replicas["chat-0"]["state"] = "hung"
+    rack.hosts["n2"].facts = None  # which any look at it would stumble over
+    assert not rack.apply(documents, away={"n2": "no answer"}).failures
+    assert (acts(rack), rack.running()) == (["stop chat-0", "start chat-0"], all_at("A"))
+
+
 def test_drain_scale_and_destroy_keep_the_frontend_true(rack):
     rack.apply(fleet("A", replicas=2))
     rack.fewest_routed = 2

@@ -125,7 +125,7 @@ class Reconciler:
     def _propose(self, orders: list[Order]) -> Proposal | None:
         """None if the documents have moved on, or somebody has removed a deployment that they lost."""
         pool, desired = self._pool, self._pool.desired
-        driver, goal = self._drivers.of(desired.goal.pool), _goal(desired, orders)
+        driver, goal = self._drivers.of(desired.goal.pool), _goal(desired, orders, _away(pool))
         proposal = propose(driver, goal)
         if desired.vanished and drift(proposal.plan):
             self._documents.forget_removed(pool.name, driver.status(pool.deployments))
@@ -174,12 +174,21 @@ class _Progress:
             self.check()
 
 
-def _goal(desired: Desired, orders: list[Order]) -> Goal:
+def _away(pool: PoolState) -> dict[str, str]:
+    """The survey goes on asking these hosts, so that no repair of another has to wait for them."""
+    if not pool.survey or not pool.survey.is_current:
+        return {}
+    away = pool.survey.status.unreachable | pool.survey.status.drained
+    return away if any(each.host not in away for each in pool.statuses()) else {}
+
+
+def _goal(desired: Desired, orders: list[Order], away: dict[str, str]) -> Goal:
     """A repair keeps to its own deployments as they last ran, so that no pending change can hold it up."""
     concerned = frozenset(order.replica.key.deployment for order in orders)
     return replace(
         desired.goal,
         unattended=True,
+        away=away,
         held=concerned,
         deployments=tuple(each for each in desired.goal.deployments if not orders or each.name in concerned),
         restartable=frozenset(order.replica.key.replica for order in orders),

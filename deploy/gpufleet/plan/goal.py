@@ -84,6 +84,7 @@ class Goal(Value, frozen=True, kw_only=True):
     unattended: bool = False
     restartable: frozenset[str] | None = None  # if set, the only hung or failed replicas to restart
     quarantine: frozenset[str] = frozenset()  # replicas whose GPUs are to be taken out of placement
+    away: dict[str, str] = {}  # hosts not to wait for, with the reason
     # A run sets these two itself, to undo a change or to keep it back until its trial.
     held: frozenset[str] = frozenset()  # deployments that stay at their last good revision
     holds_settings: bool = False

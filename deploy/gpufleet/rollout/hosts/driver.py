@@ -1,7 +1,7 @@
 """The driver of SSH and local pools."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import msgspec
@@ -42,12 +42,14 @@ class HostsDriver:
 
     def propose(self, goal: Goal) -> Proposal:
         deployments = [each.deployment for each in goal.deployments]
-        observation = self._observe(deployments)
+        observation = self._observe(deployments, goal.away)
         planned = plan_hosts(goal, observation, observation.record)
 
         def carry_out(progress: Progress) -> Outcome:
             session = Session(self._hosts, observation, deployments)
-            return Run(goal, session, lambda: self._observe(deployments), progress).carry_out()
+            return Run(
+                goal, session, lambda: self._observe(deployments, session.observation.unreachable), progress
+            ).carry_out()
 
         tried = {each.wanted.name: each.wanted for trial in planned.trials for each in trial.canaries}
         blockers = (
@@ -119,8 +121,8 @@ class HostsDriver:
             for host, reply in self._hosts.ask_all({"op": "facts"}).items()
         ]
 
-    def _observe(self, deployments: Sequence[ModelDeployment]) -> Observation:
-        observation = self._hosts.observe(deployments)
+    def _observe(self, deployments: Sequence[ModelDeployment], away: Mapping[str, str]) -> Observation:
+        observation = self._hosts.observe(deployments, away)
         if not observation.hosts:
             reasons = "".join(f"\n  {host}: {why}" for host, why in observation.unreachable.items())
             raise FleetError(f"pool {self._pool.name}: no host can be used{reasons}")

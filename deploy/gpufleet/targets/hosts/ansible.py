@@ -60,12 +60,12 @@ class AnsibleTransport:
     def withhold(self, variables: Collection[str]) -> None:
         self._secret_variables.update(variables)
 
-    def ask_all(self, request: Json) -> dict[str, Reply]:
+    def ask_all(self, request: Json, without: Collection[str] = ()) -> dict[str, Reply]:
         pattern = self._pool.ssh.group if self._pool.ssh else LOCAL_HOST
         repeatable = is_repeatable(request)
         variables = {"gpufleet_request": json.dumps(request), "gpufleet_timeout": str(_LOOK_SECONDS)}
-        replies = self._run(pattern, variables, lambda _: repeatable)
-        if not replies:
+        replies = self._run([pattern, *(f"!{host}" for host in without)], variables, lambda _: repeatable)
+        if not replies and not without:
             raise InputError(
                 f'pool {self._pool.name}: the inventory has no host in "{pattern}"; check ssh.group'
             )

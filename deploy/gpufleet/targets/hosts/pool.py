@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -44,8 +44,11 @@ class HostPool:
         self._site, self._ssh = site_of(pool), pool.ssh
         self._transport = transport
 
-    def observe(self, deployments: Sequence[ModelDeployment]) -> Observation:
-        """One call to each host, which also probes the replicas of these deployments."""
+    def observe(self, deployments: Sequence[ModelDeployment], away: Mapping[str, str] = {}) -> Observation:
+        """One call to each host, which also probes the replicas of these deployments.
+
+        Hosts that are known to be away are not asked, since each call waits for its slowest host.
+        """
         self._transport.withhold(
             [ref.env for each in deployments for ref in each.secrets.values() if ref.env]
         )
@@ -55,7 +58,7 @@ class HostPool:
             for each in deployments
         }
         operation = {"op": "observe", "examine": sorted(fingerprints), "nonce": nonce}
-        replies = self.ask_all(operation)
+        replies = self.ask_all(operation, away) | {host: Reply(error=why) for host, why in away.items()}
         observation = Observation(
             pool=self.name,
             supervisor=self._site["supervisor"],
@@ -106,8 +109,8 @@ class HostPool:
                 return
             seconds = patience
 
-    def ask_all(self, operation: Json) -> dict[str, Reply]:
-        replies = self._transport.ask_all(self._request([operation], None))
+    def ask_all(self, operation: Json, without: Collection[str] = ()) -> dict[str, Reply]:
+        replies = self._transport.ask_all(self._request([operation], None), without)
         self.logins |= {host: reply.login for host, reply in replies.items() if reply.login}
         return replies
 

@@ -46,8 +46,8 @@ class Transport(Protocol):
     def withhold(self, variables: Collection[str]) -> None:
         """Keeps environment variables from Ansible, which writes all of its own to a file."""
 
-    def ask_all(self, request: Json) -> dict[str, Reply]:
-        """The same request to every host of the pool."""
+    def ask_all(self, request: Json, without: Collection[str] = ()) -> dict[str, Reply]:
+        """The same request to every host of the pool, but for some."""
 
     def ask(self, requests: Mapping[str, Json], secrets: Mapping[str, Secrets]) -> dict[str, Reply]:
         """A request, and perhaps secrets, to each of some hosts."""
