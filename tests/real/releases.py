@@ -50,6 +50,7 @@ def release_env(version):
 def _installed(packages):
     folder = RELEASES / f"with-{hashlib.sha256(packages.encode()).hexdigest()[:10]}"
     if not folder.exists():
+        RELEASES.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=RELEASES) as scratch:
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
             subprocess.run([*pip, "--target", f"{scratch}/packages", *packages.split()], check=True)
