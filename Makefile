@@ -33,7 +33,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/ansible-lint -q --offline --profile production roles
 
-# Real vLLM on this machine's CPU, the installed wheel, and the longest tests with a stand-in.
+# Real vLLM on this machine's CPU, the demo, and the longest tests with a stand-in.
 test-real: cpu-vllm
 	$(BIN)/pytest -m long
 	$(BIN)/pytest tests/real -m "not slow" --timeout 1200 --durations=10

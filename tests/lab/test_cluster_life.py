@@ -191,14 +191,6 @@ def test_a_hung_engine_shows_in_status_and_a_tunnel_carries_long_streams_and_log
 
 
 @pytest.mark.slow
-def test_kubelet_restarts_a_hung_engine_with_no_controller(fleet):
-    fleet.edit(profile={"env": {"GPUFLEET_HANG_SECONDS": 10}}, deployment={"rollout": {"drainTimeout": "1s"}})
-    fleet.apply()
-    fleet.engine(fleet.pods()[0], "fault", {"hang": True})
-    wait_for(lambda: fleet.pods()[0]["status"]["containerStatuses"][0]["restartCount"], "a restart", 90, 1)
-
-
-@pytest.mark.slow
 def test_inside_a_pod_the_service_account_logs_in_and_engines_are_reached_directly(fleet):
     fleet.edit(pool={"kubernetes": {"kubeconfig": None}})
     (packages,) = Path(sys.prefix).glob("lib/python3*/site-packages")

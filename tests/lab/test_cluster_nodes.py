@@ -85,7 +85,8 @@ def modes(gpus):
     return {(gpu.compute, gpu.memory) for gpu in gpus.gpus}
 
 
-@pytest.mark.parametrize("small_replicas", [2, pytest.param("fill", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("small_replicas", [2, "fill"])
 def test_a_node_goes_from_one_tp8_replica_to_64_devices_and_back(fleet, small_replicas):
     with device_plugin(fleet) as starts:
         fleet.edit(profile={"args": {"tensor-parallel-size": 8}}, deployment={"replicas": "fill"})

@@ -145,6 +145,7 @@ def test_kubelet_restarts_a_hung_engine_with_no_controller(fleet):
     assert "made no token" in fleet.kubectl("get", "events").stdout
 
 
+@pytest.mark.slow
 def test_the_unit_repairs_settings_and_probes_through_a_tunnel(start_hosts, package):
     binds = {package: "/opt/package", LIBRARIES: "/opt/libraries"}
     hosts = (host,) = with_standin(start_hosts(1, read_only=binds))

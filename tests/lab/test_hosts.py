@@ -152,6 +152,7 @@ def test_a_container_pool_from_apply_to_destroy(
     assert n2.run(runtime, "ps", "-aq").stdout == ""
 
 
+@pytest.mark.slow
 def test_an_unreachable_host_keeps_its_replicas_while_the_rest_go_on(gpufleet, start_hosts):
     hosts = n1, n2, _ = with_standin(start_hosts(3))
 
@@ -230,6 +231,7 @@ def mirror(tmp_path, box_address):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_site_with_no_internet_builds_its_environment_from_mirrors(gpufleet, start_hosts, mirror):
     hosts = start_hosts(1)
     mirrors = {"pipIndex": f"{mirror}/simple", "hubEndpoint": mirror}

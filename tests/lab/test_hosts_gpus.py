@@ -70,6 +70,7 @@ def test_eight_mi300x_go_from_one_tp8_replica_to_64_devices_and_back(gpufleet, s
         assert sorted(env["HIP_VISIBLE_DEVICES"].split(",")) == list("01234567")
 
 
+@pytest.mark.slow
 def test_sixteen_dies_are_capped_rebooted_with_consent_and_given_back(gpufleet):
     settings = {"powerCapWatts": 80, "numaBalancing": False, "resetMethod": "mode1"}
     with running_gpu_hosts(fake.v340()) as hosts:
@@ -105,6 +106,7 @@ def test_sixteen_dies_are_capped_rebooted_with_consent_and_given_back(gpufleet):
         assert_nothing_is_left(hosts)
 
 
+@pytest.mark.slow
 def test_the_first_tuning_failure_stops_the_rest_and_leaves_its_host_drained(gpufleet):
     broken = fake.mi300x(2, broken={"modprobe -r": "modprobe: FATAL: Module amdgpu is in use."})
     with running_gpu_hosts(broken, fake.mi300x(2)) as hosts:

@@ -6,8 +6,9 @@ import subprocess
 import sys
 import threading
 from collections import Counter
-from importlib import resources
 from pathlib import Path
+
+import pytest
 
 from tests.documents import deployment, profile
 from tests.lab.host_fleet import assert_nothing_is_left, rack, with_standin
@@ -95,9 +96,12 @@ def test_good_and_bad_rollouts_lose_no_request_and_no_user_meets_the_bad_canary(
     assert_nothing_is_left(hosts)
 
 
+@pytest.mark.slow
 def test_the_frontend_role_works_from_a_users_own_playbook(start_hosts, tmp_path):
     hosts = (host,) = with_standin(start_hosts(1))
     host.run(f"systemd-run vllm serve {MODEL} --port 8000")
+
+    subprocess.run([sys.executable, "-m", "gpufleet", "export", "roles", tmp_path / "roles"], check=True)
 
     def changes(**variables):
         role = {"role": "gpufleet_frontend", "gpufleet_frontend_name": "chat", **variables}
@@ -105,7 +109,7 @@ def test_the_frontend_role_works_from_a_users_own_playbook(start_hosts, tmp_path
             json.dumps([{"hosts": "gpu", "gather_facts": False, "roles": [role]}])
         )
         env = {
-            "ANSIBLE_ROLES_PATH": str(resources.files("gpufleet.roles")),
+            "ANSIBLE_ROLES_PATH": str(tmp_path / "roles"),
             "PATH": "/usr/bin:/bin",
             "LC_ALL": "C.UTF-8",
         }

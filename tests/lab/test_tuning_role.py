@@ -92,6 +92,7 @@ def test_settings_are_checked_set_back_after_a_reboot_and_removed(play):
         assert (settings(), host.run(LEFT_BEHIND).stdout) == ((1, {"SPX"}, [750]), "")
 
 
+@pytest.mark.slow
 def test_a_host_is_rebooted_only_with_consent(play):
     wanted = {"reset_method": "mode1", "power_cap_watts": 80, "kernel_args": ["iommu=pt"]}
     with running_gpu_hosts(fake.v340(family="rhel")) as hosts:

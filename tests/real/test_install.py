@@ -94,7 +94,8 @@ def test_make_demo_answers_and_measures_in_a_fresh_clone(repository, home, tmp_p
     assert not (home / "local").exists()
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow
 def test_installed_elsewhere_it_applies_the_quick_start(request, repository, home, tmp_path, origin):
     requirement = request.getfixturevalue("wheel") if origin == "wheel" else f"git+{repository.as_uri()}"
     python, gpufleet = tmp_path / "venv/bin/python", tmp_path / "venv/bin/gpufleet"
