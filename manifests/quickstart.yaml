@@ -20,6 +20,7 @@ spec:
     VLLM_CPU_KVCACHE_SPACE: 1  # GiB
     VLLM_CPU_OMP_THREADS_BIND: nobind
     OMP_NUM_THREADS: 1
+    TORCH_COMPILE_DISABLE: 1  # or log-probabilities would need a C++ compiler
     VLLM_HOST_IP: 127.0.0.1
     GLOO_SOCKET_IFNAME: lo
     VLLM_NO_USAGE_STATS: 1

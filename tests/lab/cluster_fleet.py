@@ -106,7 +106,7 @@ class Fleet:
 
     def apply(self, **options):
         outcome = self.attempt(**options)
-        assert outcome.failures == ()
+        assert outcome.failures == (), outcome
         return outcome
 
     def destroy(self):
