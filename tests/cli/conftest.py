@@ -8,9 +8,10 @@ import pytest
 
 from gpufleet.cli.main import main
 from gpufleet.host import agent
+from gpufleet.model.hosts import LOCAL_HOST
 from gpufleet.targets.archive import agent_archive
 from gpufleet.targets.hosts import ansible
-from gpufleet.targets.hosts.transport import LOCAL_HOST, Reply
+from gpufleet.targets.hosts.transport import Reply
 from tests import standin
 from tests.documents import deployment, pool, profile
 from tests.running import Operator

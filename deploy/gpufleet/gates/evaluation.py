@@ -51,8 +51,7 @@ def _scores(evaluation: Evaluation, server: Server, offline: bool) -> dict[str, 
         "num_concurrent": 8,
         "verify_certificate": not server.insecure,
     }
-    key = server.headers.get("authorization", "").removeprefix("Bearer ")
-    env = {**os.environ, "OPENAI_API_KEY": key} | ({"HF_HUB_OFFLINE": "1"} if offline else {})
+    env = {**os.environ, "OPENAI_API_KEY": server.api_key} | ({"HF_HUB_OFFLINE": "1"} if offline else {})
     with tempfile.TemporaryDirectory(prefix="gpufleet-") as folder:
         options = {
             "model": "local-completions",

@@ -17,7 +17,7 @@ from pathlib import Path
 from . import haproxy
 from .errors import HostError
 from .files import Json, read_json, write_atomically, write_json
-from .machine import ProgramError, find_program, read, read_int, run
+from .machine import ProgramError, find_program, read_int, run, was_started_with
 from .replicas.spec import instance_name
 from .site import Site, remove_if_empty
 
@@ -181,8 +181,7 @@ class Frontend:
 
     def _signal(self, number: int) -> None:
         pid = read_int(self._pid_file)
-        # After a reboot the number can belong to another program.
-        if pid and str(self._config) in (read(Path(f"/proc/{pid}/cmdline")) or "").split("\0"):
+        if pid and was_started_with(pid, self._config):
             os.kill(pid, number)
 
 

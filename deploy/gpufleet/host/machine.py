@@ -47,6 +47,11 @@ def boot_id(root: Path) -> str | None:
     return read(root / "proc/sys/kernel/random/boot_id")
 
 
+def was_started_with(pid: int, file: Path) -> bool:
+    """After a reboot a stored process id can belong to another program."""
+    return str(file) in (read(Path(f"/proc/{pid}/cmdline")) or "").split("\0")
+
+
 def write(path: Path, text: str) -> None:
     """One write to an attribute that exists. The driver's refusal arrives as an OSError."""
     descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC)

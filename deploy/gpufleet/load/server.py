@@ -103,10 +103,13 @@ class Server:
         except (OSError, http.client.HTTPException) as error:
             raise UnreachableError(f"cannot reach {self.name}: {_explain(error, timeout)}") from error
 
+    @property
+    def api_key(self) -> str:
+        return self.headers.get("authorization", "").removeprefix("Bearer ")
+
     def redact(self, text: str) -> str:
         """Gateways quote the key that they refuse."""
-        key = self.headers.get("authorization", "").removeprefix("Bearer ")
-        return text.replace(key, "<key>") if key else text
+        return text.replace(self.api_key, "<key>") if self.api_key else text
 
 
 def bearer(key: str | None) -> dict[str, str]:

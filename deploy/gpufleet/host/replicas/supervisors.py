@@ -13,7 +13,7 @@ from typing import Protocol
 
 from ..errors import HostError
 from ..files import write_atomically
-from ..machine import read, read_int, run
+from ..machine import read_int, run, was_started_with
 from ..site import Site
 from .command import launcher_command
 from .spec import ReplicaSpec, stop_seconds
@@ -153,8 +153,7 @@ class Supervisord:
         return pid if pid and self._runs(pid, name) else None
 
     def _runs(self, pid: int, name: str) -> bool:
-        """After a reboot the number can belong to another program."""
-        return str(self.definition(name)) in (read(Path(f"/proc/{pid}/cmdline")) or "").split("\0")
+        return was_started_with(pid, self.definition(name))
 
     def _configuration(self, spec: ReplicaSpec) -> str:
         command = shlex.join(launcher_command(self._site, spec["name"])).replace("%", "%%")

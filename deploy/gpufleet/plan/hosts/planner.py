@@ -55,10 +55,11 @@ def plan_hosts(goal: Goal, observation: Observation, stored: Record) -> HostsPla
     launches = {each.name: _rolled_out(record, each.name, placed, assignments) for each in goal.deployments}
     gated = {w.name for w in goal.deployments if needs_gates(w, record.deployments[w.name], launches[w.name])}
     starts = list(_starts(goal, assignments, observation, settings))
-    covers = {each.key for each in covering_canaries(goal, observation, stored, assignments)}
-    removals = [replace(r, covers=r.key in covers) for r in _removals(goal, observation, record, placed)]
+    covers = covering_canaries(goal, observation, stored, assignments)
+    covering = {each.key for each in covers}
+    removals = [replace(r, covers=r.key in covering) for r in _removals(goal, observation, record, placed)]
     waves = _waves(goal, starts, removals, settings, placed)
-    routes = plan_routes(goal, observation, stored, record, assignments, gated)
+    routes = plan_routes(goal, observation, stored, record, assignments, gated, covers)
     trying = TrialPlanner(goal, observation, record, settings, launches, assignments, starts, routes.routings)
     trials = trying.trials()
     canaries = [each.start for trial in trials for each in trial.canaries if each.start]

@@ -15,6 +15,8 @@ from gpufleet.model.record import Pins, Slot
 from gpufleet.spec.objects import ModelDeployment, Pool
 from gpufleet.spec.units import seconds
 
+EVERY_ADDRESS = ("0.0.0.0", "::")
+
 
 class Assignment(Value, frozen=True, kw_only=True):
     """A replica as it should be."""
@@ -34,8 +36,12 @@ def runtime_of(pool: Pool, launch: Launch) -> str:
     return pool.local.runtime if pool.local else "process"
 
 
+def default_listen(pool: Pool) -> str:
+    return "0.0.0.0" if pool.ssh else "127.0.0.1"
+
+
 def listen_address(pool: Pool, deployment: ModelDeployment) -> str:
-    return deployment.listen or ("0.0.0.0" if pool.ssh else "127.0.0.1")
+    return deployment.listen or default_listen(pool)
 
 
 def assign(pool: Pool, deployment: ModelDeployment, slot: Slot, launch: Launch, pins: Pins) -> Assignment:

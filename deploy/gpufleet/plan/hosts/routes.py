@@ -10,11 +10,10 @@ from gpufleet.model.hosts import LOCAL_HOST, Observation, Running
 from gpufleet.model.plan import Action, Step
 from gpufleet.model.record import DeploymentRecord, Pins, Record
 from gpufleet.plan.goal import Goal, Wanted
-from gpufleet.plan.hosts.replicas import Assignment, as_it_runs, listen_address
+from gpufleet.plan.hosts.replicas import EVERY_ADDRESS, Assignment, as_it_runs, default_listen, listen_address
 from gpufleet.spec.objects import ModelDeployment, Pool
 from gpufleet.spec.units import seconds
 
-_EVERY_ADDRESS = ("0.0.0.0", "::")
 _LOOPBACK = ("127.", "::1")
 
 
@@ -41,13 +40,13 @@ def frontend_hosts(deployment: ModelDeployment) -> tuple[str, ...]:
 
 
 def frontend_listen(pool: Pool, deployment: ModelDeployment) -> str:
-    return (deployment.frontend and deployment.frontend.listen) or ("0.0.0.0" if pool.ssh else "127.0.0.1")
+    return (deployment.frontend and deployment.frontend.listen) or default_listen(pool)
 
 
 def address_of(observation: Observation, host: str, listen: str, port: int) -> str:
     """Where a frontend finds an engine."""
     known = observation.machines[host].address
-    address = known if known and listen in _EVERY_ADDRESS else loopback_for(listen)
+    address = known if known and listen in EVERY_ADDRESS else loopback_for(listen)
     return url_of("http", address, port).removeprefix("http://")
 
 
@@ -83,9 +82,10 @@ def plan_routes(
     record: Record,
     assignments: tuple[Assignment, ...],
     gated: Collection[str],
+    covers: Collection[Running],
 ) -> Routes:
     """`gated` names the deployments whose revision has yet to pass."""
-    routes, covers = Routes(), covering_canaries(goal, observation, stored, assignments)
+    routes = Routes()
     for wanted in (each for each in goal.deployments if each.deployment.frontend):
         routing = _routing(
             goal,

@@ -20,7 +20,7 @@ from gpufleet.model.record import DeploymentRecord, Slot
 from gpufleet.model.status import DeploymentStatus, Endpoint, HostReport, PoolStatus, ReplicaStatus
 from gpufleet.plan.goal import Goal
 from gpufleet.plan.hosts.planner import plan_hosts
-from gpufleet.plan.hosts.replicas import as_it_runs, listen_address
+from gpufleet.plan.hosts.replicas import EVERY_ADDRESS, as_it_runs, listen_address
 from gpufleet.plan.hosts.routes import routed_addresses
 from gpufleet.rollout.driver import Progress, Proposal
 from gpufleet.rollout.hosts.run import Run
@@ -30,8 +30,6 @@ from gpufleet.targets.hosts.pool import HostPool
 from gpufleet.targets.hosts.session import Session
 from gpufleet.targets.hosts.transport import Transport
 from gpufleet.targets.secrets import available_secrets
-
-_EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
 class HostsDriver:
@@ -189,6 +187,6 @@ class HostsDriver:
         )
 
     def _address(self, host: str, listen: str) -> str:
-        if not self._pool.ssh or listen not in _EVERY_ADDRESS:
+        if not self._pool.ssh or listen not in EVERY_ADDRESS:
             return loopback_for(listen)
         return self._hosts.address(host) or host

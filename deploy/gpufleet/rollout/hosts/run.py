@@ -45,17 +45,18 @@ class Run:
                 self._ledger = Ledger(self._goal, self._session.record)
             # Nothing is recorded or stopped until every host has what it needs.
             self._pins = self._fetcher.find_pins(self._plan(self._goal))
-            self._fetcher.prepare(self._plan(self._goal), untouched=True)
+            planned = self._plan(self._goal)
+            self._fetcher.prepare(planned, untouched=True)
             try:
-                self._roll_out()
+                self._roll_out(planned)
             except FleetError as error:  # the record says what is half done, and the next run takes it up
                 self._ledger.fail(f"pool {self._goal.pool.name}", str(error))
             for host, why in self._session.close(self._ledger.record, self._last_operation()).items():
                 self._ledger.fail(host, why)
         return self._ledger.outcome()
 
-    def _roll_out(self) -> None:
-        if self._plan(self._goal).settings.must_go_back:
+    def _roll_out(self, planned: HostsPlan) -> None:
+        if planned.settings.must_go_back:
             everything = frozenset(each.name for each in self._goal.deployments)
             self._converge(self._plan(replace(self._goal, held=everything, holds_settings=True)))
         while not self._ledger.is_halted and (planned := self._plan(self._ledger.goal)).trials:
@@ -139,11 +140,11 @@ class Run:
         )
 
     def _plan(self, goal: Goal) -> HostsPlan:
-        record = self._ledger.record
+        record, names = self._ledger.record, {each.name for each in goal.deployments}
         pinned = {
             name: replace(record.deployments.get(name, DeploymentRecord()), pins=pins)
             for name, pins in self._pins.items()
-            if name in {each.name for each in goal.deployments}
+            if name in names
         }
         return plan_hosts(goal, self._observed(), replace(record, deployments=record.deployments | pinned))
 

@@ -19,10 +19,11 @@ import msgspec
 
 from gpufleet.host.files import Json
 from gpufleet.model.errors import FleetError, InputError, TransientError
+from gpufleet.model.hosts import LOCAL_HOST
 from gpufleet.model.retry import retry_transient
 from gpufleet.spec.objects import Pool, SshHosts
 from gpufleet.targets.archive import agent_archive
-from gpufleet.targets.hosts.transport import LOCAL_HOST, Reply, Secrets, is_repeatable, was_dropped
+from gpufleet.targets.hosts.transport import Reply, Secrets, is_repeatable, was_dropped
 
 _FORKS = 32
 # A read from a wedged GPU never returns, and one such host must not hold up a look at the whole pool.

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 from gpufleet.host.files import Json
 from gpufleet.model.base import Value
-from gpufleet.model.hosts import LOCAL_HOST as LOCAL_HOST
 
 Secrets = Mapping[str, Mapping[str, str]]  # by deployment, then by name
 
